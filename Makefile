@@ -1,0 +1,152 @@
+# make            the library: build/libmantissa.a and build/mantissa.pc
+# make samples    build the samples, and run a short tour of them
+# make test       build and run the tests
+# make bench      the benchmark table
+# make lint       formatting, clang-tidy and the structural checks
+# docs/building.md has the other targets and the variables.
+
+VERSION := 0.1.0
+BUILD ?= build
+DEPS ?= build/deps
+OPT ?= -O2
+MAKEFLAGS += --no-builtin-rules --no-print-directory
+ifeq ($(MAKELEVEL)$(filter -j%,$(MAKEFLAGS))$(filter clean,$(MAKECMDGOALS)),0)
+MAKEFLAGS += -j$(shell nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
+endif
+.DELETE_ON_ERROR:
+.SECONDARY:
+
+# ---- Flags
+
+ifneq ($(filter x86_64%,$(shell $(CXX) -dumpmachine)),)
+ISAS ?= baseline avx2 avx512
+else
+ISAS ?= baseline
+endif
+ISA_FLAGS_avx2 := -mavx2 -mfma -mf16c
+ISA_FLAGS_avx512 := $(ISA_FLAGS_avx2) -mavx512f -mavx512dq -mavx512bw -mavx512vl
+
+OPENMP ?= $(shell printf '\043include <omp.h>\nint main() { return omp_get_max_threads(); }' | \
+  $(CXX) -fopenmp -x c++ - -o /dev/null 2>/dev/null && echo 1)
+THREAD_FLAGS := -pthread $(if $(filter 1,$(OPENMP)),-fopenmp)
+SANITIZE_FLAGS := $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all -fno-omit-frame-pointer)
+
+# Without contraction, a * b + c rounds the same way wherever it is written. Kernels ask for FMA by name.
+FLAGS := -std=c++20 $(OPT) -fPIC -fno-semantic-interposition -ffp-contract=off -fopenmp-simd $(THREAD_FLAGS) \
+  -Wall -Wextra -Wshadow $(if $(WERROR),-Werror) $(SANITIZE_FLAGS) $(if $(SANITIZE),-DMANTISSA_EXACT_BUFFERS) \
+  $(ISAS:%=-DMANTISSA_WITH_%) $(CXXFLAGS)
+LIBS := $(THREAD_FLAGS) $(SANITIZE_FLAGS) $(LDFLAGS)
+# GCC 12 warns about the deliberately undefined values in its own AVX-512 headers.
+AVX512_QUIET := $(if $(findstring clang,$(shell $(CXX) --version)),,-Wno-uninitialized -Wno-maybe-uninitialized)
+simd_flags = $(ISA_FLAGS_$(1)) -DMANTISSA_SIMD=$(1) -DEigen=mantissa_eigen_$(1) -DNDEBUG \
+  -isystem "$$(cat $(DEPS)/eigen.path)" -Wno-ignored-attributes $(if $(filter avx512,$(1)),$(AVX512_QUIET))
+
+# Objects depend on this file, which is rewritten only when the compiler or its flags change.
+STAMP := $(BUILD)/flags
+$(shell mkdir -p $(BUILD); echo '$(CXX) $(FLAGS) $(LIBS)' | cmp -s - $(STAMP) || echo '$(CXX) $(FLAGS) $(LIBS)' >$(STAMP))
+
+say = @mkdir -p $(@D) && echo "  $(1) $@"
+Q := $(if $(V),,@)
+
+# ---- The library
+
+SIMD_SOURCES := $(wildcard src/tensor/cpu/simd/*.cpp)
+SOURCES := $(wildcard src/*/*.cpp src/tensor/cpu/*.cpp)
+SIMD_OBJECTS := $(foreach isa,$(ISAS),$(SIMD_SOURCES:src/tensor/cpu/simd/%.cpp=$(BUILD)/obj/simd/%.$(isa).o))
+OBJECTS := $(SIMD_OBJECTS) $(SOURCES:%.cpp=$(BUILD)/obj/%.o)
+LIBRARY := $(BUILD)/libmantissa.a
+
+.PHONY: all samples test test-sanitized bench peers lint format clean
+all: $(LIBRARY) $(BUILD)/mantissa.pc
+
+$(LIBRARY): $(OBJECTS)
+	$(call say,AR )
+	$(Q)rm -f $@ && $(AR) qcs $@ $^
+
+$(BUILD)/mantissa.pc: $(STAMP) Makefile
+	$(Q)printf '%s\n' 'Name: mantissa' 'Description: Autograd with mixed precision built in' 'Version: $(VERSION)' \
+	  'Cflags: -I$(abspath src)' 'Libs: -L$(abspath $(BUILD)) -lmantissa $(strip $(LIBS))' >$@
+
+$(DEPS)/%.path:
+	$(Q)mkdir -p $(@D) && tools/fetch $* $(DEPS) >$@
+
+$(BUILD)/obj/%.o: %.cpp $(STAMP)
+	$(call say,CXX)
+	$(Q)$(CXX) $(FLAGS) $(EXTRA) -MMD -MP -c $< -o $@
+
+define simd_rule
+$(BUILD)/obj/simd/%.$(1).o: src/tensor/cpu/simd/%.cpp $(STAMP) | $(DEPS)/eigen.path
+	$$(call say,CXX)
+	$$(Q)$$(CXX) $$(FLAGS) $$(call simd_flags,$(1)) -MMD -MP -c $$< -o $$@
+endef
+$(foreach isa,$(ISAS),$(eval $(call simd_rule,$(isa))))
+
+define link
+$(call say,LD )
+$(Q)$(CXX) $^ $(LIBS) -o $@
+endef
+
+# ---- Samples
+
+SAMPLES := $(patsubst samples/%.cpp,$(BUILD)/samples/%,$(wildcard samples/*.cpp))
+SUPPORT := $(patsubst %.cpp,$(BUILD)/obj/%.o,$(wildcard samples/support/*.cpp))
+$(BUILD)/obj/samples/%.o $(BUILD)/obj/bench/%.o: EXTRA = -Isrc -DMANTISSA_DEPS='"$(abspath $(DEPS))"'
+
+$(BUILD)/samples/%: $(BUILD)/obj/samples/%.o $(SUPPORT) $(LIBRARY)
+	$(link)
+
+samples: all $(SAMPLES)
+	@samples/tour $(BUILD)/samples "$$(tools/fetch fashion-mnist $(DEPS))"
+
+# ---- Tests
+
+TEST_OBJECTS := $(patsubst %.cpp,$(BUILD)/obj/%.o,$(wildcard tests/*.cpp tests/*/*.cpp))
+$(TEST_OBJECTS): EXTRA = -O0 -Isrc -Itests -isystem "$$(cat $(DEPS)/doctest.path)" -DMANTISSA_TESTS='"$(abspath tests)"'
+$(TEST_OBJECTS): | $(DEPS)/doctest.path
+
+$(BUILD)/tests: $(TEST_OBJECTS) $(SUPPORT) $(LIBRARY)
+	$(link)
+
+test: all $(BUILD)/tests $(SAMPLES)
+	@CXX='$(CXX)' tests/run $(BUILD)
+
+test-sanitized:
+	$(Q)$(MAKE) BUILD=$(BUILD)/sanitized ISAS=$(if $(filter avx2,$(ISAS)),avx2,baseline) OPT='-Og -g1' \
+	  SANITIZE=address,undefined,float-cast-overflow $(BUILD)/sanitized/tests
+	$(BUILD)/sanitized/tests
+
+# ---- Benchmarks
+
+PEERS ?= build/peers
+$(BUILD)/bench: $(patsubst %.cpp,$(BUILD)/obj/%.o,$(wildcard bench/*.cpp)) $(LIBRARY)
+	$(link)
+
+bench: $(BUILD)/bench
+	@python3 bench/run.py --bench $< --peers $(PEERS) $(BENCH)
+
+peers:
+	bench/install-peers $(PEERS)
+
+# ---- Lint
+
+CXX_FILES = $(shell find src tests samples bench -name '*.h' -o -name '*.cpp')
+TIDY_STAMPS = $(patsubst %,$(BUILD)/tidy/%.ok,$(filter %.cpp,$(CXX_FILES)))
+TIDY_FLAGS = -std=c++20 -Isrc -Itests -isystem "$$(cat $(DEPS)/doctest.path)" $(ISAS:%=-DMANTISSA_WITH_%) \
+  -DMANTISSA_DEPS='""' -DMANTISSA_TESTS='""' -fopenmp-simd
+$(BUILD)/tidy/src/tensor/cpu/simd/%: TIDY_FLAGS += $(call simd_flags,$(lastword $(ISAS))) -Wno-unknown-warning-option
+
+$(BUILD)/tidy/%.ok: % .clang-tidy $(filter %.h,$(CXX_FILES)) | $(DEPS)/eigen.path $(DEPS)/doctest.path
+	$(call say,TIDY)
+	$(Q)clang-tidy --quiet $< -- $(TIDY_FLAGS) 2>$@.log || { cat $@.log; exit 1; }; touch $@
+
+lint: $(TIDY_STAMPS) $(SIMD_OBJECTS)
+	$(Q)clang-format --dry-run --Werror $(CXX_FILES)
+	$(Q)python3 tools/check_structure.py $(SIMD_OBJECTS)
+
+format:
+	$(Q)clang-format -i $(CXX_FILES)
+
+clean:
+	rm -rf $(BUILD)
+
+-include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)

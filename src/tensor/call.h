@@ -1,0 +1,111 @@
+// The boundary between ops and back ends. Every kernel is a Call: plain data that says what to compute on what.
+// Whatever changes between steps (a rate, a count, a flag) is an operand, never a scalar.
+#pragma once
+
+#include <array>
+#include <initializer_list>
+#include <vector>
+
+#include "array.h"
+
+namespace mantissa::detail {
+
+/// Each kind's operands and scalars are given with its op ids, below. `?` marks an operand that may be null.
+enum class Kind : std::uint8_t { map, reduce, matmul, rows, order, index, random, update, rescale };
+
+// map: out {result}, in {a?, b?, c?, y?, g?}, which broadcast to the result. A null a, b or c is the scalar with its
+// index. The op is a MapOp (elementwise.h). Variant 0 is its value, and variant 1 + i the gradient of input i.
+
+/// out {result, contiguous}, in {x}. `variant` trailing axes of x are reduced. A sum is divided by scalar 0.
+enum class ReduceOp : std::uint8_t { sum, max, min, argmax, argmin };
+
+// matmul: out {[B, M, N], contiguous}, in {[B, M, K], [B, K, N], bias [N]?}. All inputs have one dtype.
+
+/// Ops along the last axis. All operands agree on the other axes.
+enum class RowOp : std::uint8_t {
+  softmax,                 ///< out {y}, in {x}
+  log_softmax,             ///< out {y}, in {x}
+  softmax_backward,        ///< out {dx}, in {y, g}
+  log_softmax_backward,    ///< out {dx}, in {y, g}
+  cross_entropy,           ///< out {loss, counted}, in {x, label}; one value a row but for x; scalar 0 is ignored
+  cross_entropy_backward,  ///< out {dx}, in {x, label, g}; likewise
+  cumsum,                  ///< out {y}, in {x}; from the far end in variant 1
+};
+
+/// Ops that order the last axis. Operands are contiguous, and results are i64.
+enum class OrderOp : std::uint8_t {
+  largest,   ///< out {[.., k]}, in {[.., n]}: the places of the k largest, in order; NaN is largest, ties go by place
+  smallest,  ///< likewise
+  search,    ///< out {[.., k]}, in {rising [.., n], values [.., k]}: how many entries are at most each value
+};
+
+/// The table is [outer, n, inner] and the items [outer, m, inner], both contiguous. The index is i64, of the items'
+/// shape, with any strides. An index outside [0, n) is an error.
+enum class IndexOp : std::uint8_t {
+  gather,       ///< out {items}, in {table, index}
+  scatter_add,  ///< out {table}, in {items, index}; both in the compute type; adds in the order of m
+};
+
+/// out {result, contiguous; generator state}. See philox.h for the scalars.
+enum class RandomOp : std::uint8_t { uniform, normal, integer };
+
+/// out {weight, master?, first moment?, second moment?, step count?} for each parameter; in {rate, apply?} and then
+/// each parameter's gradient. A false `apply` makes it do nothing. See update.h for the scalars.
+enum class UpdateOp : std::uint8_t { sgd, adam, adamw };
+constexpr std::size_t update_outputs = 5;
+
+// rescale: in {factor?, gradients...}, out {norm, gradients... if there is a factor}. Multiplies the gradients by the
+// f64 factor in place, and gives the f64 L2 norm of what is then stored, which is finite only if all of that is.
+
+/// A borrowed list of operands.
+class Operands {
+ public:
+  Operands() = default;
+  Operands(const std::initializer_list<const Array*>& list) : Operands(list.begin(), list.size()) {}
+  Operands(const std::vector<const Array*>& list) : Operands(list.data(), list.size()) {}
+  Operands(const Array* const* first, std::size_t count) : first_(first), count_(count) {}
+
+  std::size_t size() const { return count_; }
+  const Array* operator[](std::size_t i) const { return i < count_ ? first_[i] : nullptr; }
+  const Array* const* begin() const { return first_; }
+  const Array* const* end() const { return first_ + count_; }
+
+ private:
+  const Array* const* first_ = nullptr;
+  std::size_t count_ = 0;
+};
+
+struct Call {
+  const char* name = "";  // the user's op, for errors that only the kernel can find
+  Kind kind = Kind::map;
+  int op = 0;
+  int variant = 0;
+  DType compute = DType::f32;  // f32, f64 or i64: operands are widened to it, and results rounded once from it
+  Operands out = {};
+  Operands in = {};
+  std::array<double, 4> scalars = {};
+};
+
+/// Memory and kernels on one device.
+class Backend {
+ public:
+  virtual void* allocate(std::size_t bytes) = 0;
+  virtual void release(void* data, std::size_t bytes) noexcept = 0;
+  virtual void upload(void* to, const void* host, std::size_t bytes) = 0;
+  virtual void download(void* host, const void* from, std::size_t bytes) = 0;
+  virtual void run(const Call& call) = 0;
+
+ protected:
+  ~Backend() = default;  // back ends are never destroyed, because static tensors may outlive them
+};
+
+Backend& backend(Device device);
+Backend& cpu_backend();
+
+/// Runs a call on the device of its operands, and bumps the versions of its outputs.
+void launch(const Call& call);
+
+/// The error for an index or label outside [0, size).
+[[noreturn]] void fail_index(const char* op, std::int64_t index, std::int64_t size);
+
+}  // namespace mantissa::detail

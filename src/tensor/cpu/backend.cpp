@@ -1,0 +1,95 @@
+// The CPU back end: chooses an instruction set once, and sends each call to its kernel.
+#include <cstdlib>
+#include <cstring>
+
+#include "../message.h"
+#include "runtime.h"
+
+namespace mantissa::detail {
+namespace cpu {
+
+// simd/ is compiled once for each of these namespaces that the build asks for.
+// clang-format off
+namespace baseline { void run_vectorised(const Call& call); }
+namespace avx2 { void run_vectorised(const Call& call); }
+namespace avx512 { void run_vectorised(const Call& call); }
+// clang-format on
+
+namespace {
+
+struct InstructionSet {
+  const char* name;
+  void (*run)(const Call&);
+  bool bf16_dot_product = false;
+};
+
+/// What both this build and this CPU have, from worst to best.
+std::vector<InstructionSet> usable_sets() {
+  std::vector<InstructionSet> sets;
+#ifdef MANTISSA_WITH_baseline
+  sets.push_back({"baseline", baseline::run_vectorised});
+#endif
+#ifdef MANTISSA_WITH_avx2
+  __builtin_cpu_init();
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) sets.push_back({"avx2", avx2::run_vectorised});
+#endif
+#ifdef MANTISSA_WITH_avx512
+  __builtin_cpu_init();
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512vl")) {
+    sets.push_back({"avx512", avx512::run_vectorised});
+    if (__builtin_cpu_supports("avx512bf16")) sets.push_back({"avx512bf16", avx512::run_vectorised, true});
+  }
+#endif
+  return sets;
+}
+
+InstructionSet choose_set() {
+  const std::vector<InstructionSet> sets = usable_sets();
+  if (sets.empty()) fail("MANTISSA_ISA", "this CPU has none of the instruction sets that Mantissa was built for");
+  const char* wanted = std::getenv("MANTISSA_ISA");
+  if (!wanted || !*wanted) return sets.back();
+  std::string names;
+  for (const InstructionSet& set : sets) {
+    if (std::strcmp(set.name, wanted) == 0) return set;
+    names += text(names.empty() ? "" : ", ", set.name);
+  }
+  fail("MANTISSA_ISA", "cannot use \"", wanted, "\": this CPU and build have ", names);
+}
+
+const InstructionSet& chosen_set() {
+  static const InstructionSet set = choose_set();
+  return set;
+}
+
+class CpuBackend final : public Backend {
+ public:
+  void* allocate(std::size_t bytes) override { return allocate_buffer(bytes); }
+  void release(void* data, std::size_t bytes) noexcept override { release_buffer(data, bytes); }
+  void upload(void* to, const void* host, std::size_t bytes) override { std::memcpy(to, host, bytes); }
+  void download(void* host, const void* from, std::size_t bytes) override { std::memcpy(host, from, bytes); }
+
+  void run(const Call& call) override {
+    switch (call.kind) {
+      case Kind::index: return run_index(call);
+      case Kind::order: return run_order(call);
+      case Kind::random: return run_random(call);
+      default: return chosen_set().run(call);
+    }
+  }
+};
+
+}  // namespace
+
+bool uses_bf16_dot_product() { return chosen_set().bf16_dot_product; }
+
+}  // namespace cpu
+
+Backend& cpu_backend() {
+  static constinit cpu::CpuBackend instance;
+  return instance;
+}
+
+}  // namespace mantissa::detail
+
+std::string mantissa::cpu_isa() { return detail::cpu::chosen_set().name; }

@@ -1,0 +1,162 @@
+#include <algorithm>
+#include <bit>
+#include <cstdlib>
+#include <mutex>
+#include <utility>
+
+#if __has_include(<sys/mman.h>)
+#include <sys/mman.h>
+#endif
+
+#include "../message.h"
+#include "../portable.h"
+#include "runtime.h"
+
+namespace mantissa::detail::cpu {
+namespace {
+
+constexpr std::size_t KiB = 1024;
+constexpr std::size_t MiB = 1024 * KiB;
+constexpr std::size_t line = 64;
+constexpr std::size_t huge_page = 2 * MiB;
+
+// AddressSanitizer can only see overruns and stale pointers if every buffer has an allocation of its own exact size.
+#ifdef MANTISSA_EXACT_BUFFERS
+constexpr bool exact = true;
+#else
+constexpr bool exact = false;
+#endif
+
+/// malloc has a fast cache of its own for small sizes.
+bool is_cached(std::size_t bytes) { return !exact && bytes > KiB; }
+
+[[noreturn]] void fail_allocation(std::size_t bytes) { fail("allocate", "out of memory on cpu for ", bytes, " bytes"); }
+
+void* allocate_aligned(std::size_t bytes) {
+  const std::size_t alignment = bytes >= huge_page ? huge_page : line;
+  void* data = std::aligned_alloc(alignment, round_up(bytes, alignment));
+#ifdef MADV_HUGEPAGE
+  if (data && bytes >= huge_page) madvise(data, bytes / huge_page * huge_page, MADV_HUGEPAGE);  // only a hint
+#endif
+  return data;
+}
+
+/// Sizes are rounded up to one of eight steps in each power of two, so that changing shapes still find a buffer.
+struct SizeClass {
+  std::size_t bytes;
+  std::size_t index;
+
+  explicit SizeClass(std::size_t request) {
+    const std::size_t shift = std::bit_width(request - 1) - 4;
+    const std::size_t steps = ((request - 1) >> shift) + 1;  // 9 to 16
+    bytes = steps << shift;
+    index = shift * 8 + steps - 9;
+  }
+};
+
+class BufferCache {
+ public:
+  void* allocate(SizeClass size) {
+    const std::lock_guard lock(mutex_);
+    void* data = free_[size.index];
+    if (data) {
+      free_[size.index] = free_[size.index]->next;
+      usage_.cached -= size.bytes;
+    } else if (data = allocate_aligned(size.bytes); !data) {
+      flush();
+      if (data = allocate_aligned(size.bytes); !data) fail_allocation(size.bytes);
+    }
+    usage_.live += size.bytes;
+    peak_ = std::max(peak_, usage_.live);
+    return data;
+  }
+
+  void release(void* data, SizeClass size) {
+    const std::lock_guard lock(mutex_);
+    usage_.live -= size.bytes;
+    if (size.bytes > most_cached) return std::free(data);
+    // A loop that repeats its sizes stays under this bound. One that has moved on to other sizes starts afresh.
+    if (usage_.cached + size.bytes > std::clamp(2 * peak_, 16 * MiB, most_cached)) flush();
+    free_[size.index] = new (data) Node{free_[size.index]};
+    usage_.cached += size.bytes;
+  }
+
+  BufferUsage usage() {
+    const std::lock_guard lock(mutex_);
+    return usage_;
+  }
+
+ private:
+  static constexpr std::size_t most_cached = 2048 * MiB;
+  struct Node {
+    Node* next;
+  };
+
+  void flush() {
+    for (Node*& list : free_) {
+      while (list) std::free(std::exchange(list, list->next));
+    }
+    usage_.cached = 0;
+  }
+
+  std::mutex mutex_;
+  Node* free_[64 * 8] = {};
+  BufferUsage usage_;
+  std::size_t peak_ = 0;
+};
+
+BufferCache& cache() {
+  static auto* const instance = new BufferCache;  // never destroyed: static tensors may outlive it
+  return *instance;
+}
+
+struct ScratchStack {
+  static constexpr std::size_t capacity = 2 * MiB;
+  char* base = nullptr;
+  std::size_t used = 0;
+
+  ~ScratchStack() {
+    std::free(base);
+    used = capacity;  // kernels that run in later destructors get buffers instead
+  }
+};
+thread_local ScratchStack scratch_stack;
+
+}  // namespace
+
+void* allocate_buffer(std::size_t bytes) {
+  if (is_cached(bytes)) return cache().allocate(SizeClass(bytes));
+  void* data = std::malloc(std::max<std::size_t>(bytes, 1));
+  if (!data) fail_allocation(bytes);
+  return data;
+}
+
+void release_buffer(void* data, std::size_t bytes) noexcept {
+  if (is_cached(bytes)) return cache().release(data, SizeClass(bytes));
+  std::free(data);
+}
+
+BufferUsage buffer_usage() { return cache().usage(); }
+
+Scratch::Scratch(std::size_t bytes) : bytes_(exact ? bytes : round_up(bytes, line)) {
+  ScratchStack& stack = scratch_stack;
+  on_stack_ = !exact && stack.used + bytes_ < ScratchStack::capacity;
+  if (!on_stack_) {
+    data_ = allocate_buffer(bytes_);
+    return;
+  }
+  if (!stack.base) stack.base = static_cast<char*>(allocate_aligned(ScratchStack::capacity));
+  if (!stack.base) fail_allocation(ScratchStack::capacity);
+  data_ = stack.base + stack.used;
+  stack.used += bytes_;
+}
+
+Scratch::~Scratch() {
+  if (on_stack_) {
+    scratch_stack.used -= bytes_;
+  } else {
+    release_buffer(data_, bytes_);
+  }
+}
+
+}  // namespace mantissa::detail::cpu

@@ -1,0 +1,17 @@
+#include "../philox.h"
+#include "runtime.h"
+
+namespace mantissa::detail::cpu {
+
+void run_random(const Call& call) {
+  const Array& out = *call.out[0];
+  auto* state = call.out[1]->data<std::uint64_t>();
+  const Draw draw{
+      static_cast<RandomOp>(call.op), out.dtype(), call.scalars[0], call.scalars[1], out.data(), out.numel()};
+  parallel_for(draw.pairs(), 64, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t pair = begin; pair < end; ++pair) draw.write_pair(state, pair);
+  });
+  state[1] += draw.pairs();
+}
+
+}  // namespace mantissa::detail::cpu

@@ -1,0 +1,81 @@
+// What CPU kernels need besides arithmetic: memory and threads.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "../call.h"
+
+namespace mantissa::detail::cpu {
+
+/// Memory for arrays. Freed buffers are kept for reuse, up to a bound, because faulting in fresh pages can cost more
+/// than the kernel that fills them.
+void* allocate_buffer(std::size_t bytes);
+void release_buffer(void* data, std::size_t bytes) noexcept;
+
+struct BufferUsage {
+  std::size_t live = 0;
+  std::size_t cached = 0;
+};
+/// The bytes in buffers large enough to be cached.
+BufferUsage buffer_usage();
+
+/// Working memory for one scope, aligned for vectors. It comes from a per-thread stack, which stays in that core's
+/// cache.
+class Scratch {
+ public:
+  explicit Scratch(std::size_t bytes);
+  ~Scratch();
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+
+  template <class T>
+  [[gnu::always_inline]] T* as() const {
+    return static_cast<T*>(data_);
+  }
+
+ private:
+  void* data_;
+  std::size_t bytes_;
+  bool on_stack_;
+};
+
+/// How many threads are worth waking for `work`, counted in simple operations on one element.
+int threads_for(std::int64_t work);
+
+void run_in_parallel(int threads, std::int64_t count, void (*call)(const void*, std::int64_t, std::int64_t),
+                     const void* body);
+
+/// Calls `body(begin, end)` on ranges that cover [0, count). No result may depend on where the ranges are cut.
+template <class Body>
+void parallel_for(std::int64_t count, std::int64_t work_per_item, const Body& body) {
+  const int threads = count > 1 ? threads_for(count * work_per_item) : 1;
+  if (threads == 1) return body(std::int64_t{0}, count);
+  run_in_parallel(
+      threads, count,
+      [](const void* erased, std::int64_t begin, std::int64_t end) { (*static_cast<const Body*>(erased))(begin, end); },
+      &body);
+}
+
+/// Calls `function(S{})` with the C++ type S of a compute type.
+template <class Function>
+void with_float_type(DType compute, const Function& function) {
+  if (compute == DType::f64) return function(double{});
+  function(float{});
+}
+
+template <class Function>
+void with_compute_type(DType compute, const Function& function) {
+  if (compute == DType::i64) return function(std::int64_t{});
+  with_float_type(compute, function);
+}
+
+// Kernels that gain nothing from vectors, and so are built once.
+void run_index(const Call& call);
+void run_order(const Call& call);
+void run_random(const Call& call);
+
+/// Whether bf16 products use the AVX-512 BF16 dot product.
+bool uses_bf16_dot_product();
+
+}  // namespace mantissa::detail::cpu

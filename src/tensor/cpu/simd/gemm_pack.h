@@ -1,0 +1,118 @@
+// Packing: copies a block of an operand, of any dtype and strides, into the words and the order that the tile reads.
+#pragma once
+
+#include "narrow.h"
+#include "stream.h"
+
+namespace mantissa::detail::cpu::MANTISSA_SIMD {
+
+/// An operand as lines (the rows of A, or the columns of B) that each run along the depth of the product.
+template <class S, bool pairs>
+struct Operand {
+  static constexpr int64_t per_word = pairs ? 2 : 1;
+  static constexpr int64_t longest_strip = 256;
+
+  const char* data;
+  DType dtype;
+  int64_t line_stride;
+  int64_t depth_stride;
+  int64_t depth;  // in elements
+
+  const char* at(int64_t line, int64_t k) const {
+    return data + (line * line_stride + k * depth_stride) * (pairs ? 2 : size_of(dtype));
+  }
+
+  /// The part from `line` and `word` on.
+  Operand from(int64_t line, int64_t word) const {
+    return {at(line, word * per_word), dtype, line_stride, depth_stride, depth - word * per_word};
+  }
+
+  bool runs_along_depth() const { return depth_stride == 1 || line_stride != 1; }
+
+  /// Whether the lines already are rows of words.
+  bool is_words() const {
+    return depth_stride == 1 &&
+           (pairs ? depth % 2 == 0 && line_stride % 2 == 0 && bit_cast<std::uintptr_t>(data) % 4 == 0
+                  : dtype == dtype_of<S>);
+  }
+
+  /// Words [first, first + count) of strip `index`, padded to whole vectors, in place or in `buffer`.
+  /// A strip is a line, or one word of every line: whichever lies along memory.
+  MANTISSA_SHARED const void* strip(int64_t index, int64_t first, int64_t count, S* buffer) const {
+    const bool along = runs_along_depth();
+    const char* start = along ? at(index, first * per_word) : at(first, index * per_word);
+    const int64_t stride = along ? depth_stride : line_stride;
+    if (count % lanes<S> != 0) {
+      Vec<S>(0.0).store(buffer + count / lanes<S> * lanes<S>);
+    } else if (stride == 1 && (pairs ? along && 2 * (first + count) <= depth : dtype == dtype_of<S>)) {
+      return start;
+    }
+    if constexpr (!pairs) {
+      load_run(dtype, start, stride, count, buffer);
+    } else if (along) {
+      const int64_t whole = smaller(count, depth / 2 - first);  // an odd depth ends with half a word
+      pair_up(start, start + 2 * stride, 2 * stride, whole, buffer);
+      if (whole < count) pair_up(start + 4 * stride * whole, nullptr, 0, 1, buffer + whole);
+    } else {
+      pair_up(start, 2 * index + 1 < depth ? start + 2 * depth_stride : nullptr, 1, count, buffer);
+    }
+    return buffer;
+  }
+
+  /// Makes words of the bf16 values at `low` and at `high`, or of those at `low` and zeros.
+  MANTISSA_SHARED static void pair_up(const char* low, const char* high, int64_t stride, int64_t count, S* to) {
+    int64_t i = 0;
+    auto codes = [&](const char* row) {
+      return zero_extend<DType::bf16>(load_unaligned<Codes<DType::bf16>>(row + 2 * i));
+    };
+    auto code = [&](const char* row) -> std::uint32_t { return load_unaligned<std::uint16_t>(row + 2 * i * stride); };
+    for (; high && stride == 1 && i + lanes<S> <= count; i += lanes<S>) {
+      store_unaligned(to + i, codes(low) | shift_left(codes(high), 16));
+    }
+    for (; i < count; ++i) store_unaligned(to + i, code(low) | (high ? code(high) << 16 : 0));
+  }
+
+  /// Packs a block as `outer` rows of `inner` words, each vector of which goes to `place(outer index, inner index)`.
+  template <class Place>
+  void pack(bool inner_is_depth, int64_t outer, int64_t inner, const Place& place) const {
+    if (inner_is_depth != runs_along_depth()) return pack_transposed(outer, inner, place);
+    alignas(64) S buffer[longest_strip];
+    for (int64_t o = 0; o < outer; ++o) {
+      for (int64_t first = 0; first < inner; first += longest_strip) {
+        const int64_t count = smaller(longest_strip, inner - first);
+        const auto* words = static_cast<const char*>(strip(o, first, count, buffer));
+        for (int64_t i = 0; i < count; i += lanes<S>) {
+          store_unaligned(place(o, first + i), load_unaligned<Packet<S>>(words + i * sizeof(S)));
+        }
+      }
+    }
+  }
+
+  /// Takes as many strips as a vector has lanes, and transposes them in registers, one square at a time.
+  template <class Place>
+  void pack_transposed(int64_t outer, int64_t inner, const Place& place) const {
+    constexpr int side = lanes<S>;
+    alignas(64) S buffers[side][longest_strip];
+    for (int64_t i = 0; i < inner; i += side) {
+      for (int64_t first = 0; first < outer; first += longest_strip) {
+        const int64_t count = smaller(longest_strip, outer - first);
+        const char* strips[side];
+        for (int j = 0; j < side; ++j) {  // lanes past the end repeat a strip: their results are never stored
+          strips[j] = i + j < inner ? static_cast<const char*>(strip(i + j, first, count, buffers[j])) : strips[0];
+        }
+        for (int64_t o = 0; o < count; o += side) {
+          Eigen::internal::PacketBlock<Packet<S>, side> square;
+#pragma GCC unroll 16
+          for (int j = 0; j < side; ++j) square.packet[j] = load_unaligned<Packet<S>>(strips[j] + o * sizeof(S));
+          Eigen::internal::ptranspose(square);
+#pragma GCC unroll 16
+          for (int j = 0; j < side; ++j) {
+            if (o + j < count) store_unaligned(place(first + o + j, i), square.packet[j]);
+          }
+        }
+      }
+    }
+  }
+};
+
+}  // namespace mantissa::detail::cpu::MANTISSA_SIMD

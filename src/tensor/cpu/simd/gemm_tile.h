@@ -1,0 +1,89 @@
+// The innermost loop of the matrix product: a tile of the result that stays in registers for a whole pass over the
+// depth.
+//
+// Operands come as "words" of type S. A word is one float or double, or, with `pairs`, two bf16 values that are
+// neighbours along the depth, which the AVX-512 BF16 dot product multiplies and adds to a float in one instruction.
+#pragma once
+
+#include "vec.h"
+
+namespace mantissa::detail::cpu::MANTISSA_SIMD {
+
+// Six rows of accumulators, one row of B and one word of A fill the register file: 32 registers, or else 16.
+constexpr int tile_rows = 6;
+#if defined(__AVX512F__) || defined(__aarch64__)
+constexpr int tile_vectors = 4;
+#else
+constexpr int tile_vectors = 2;
+#endif
+
+template <class S>
+constexpr int64_t tile_columns = tile_vectors* lanes<S>;
+
+/// out = add + a b, in whole vectors. Strides are between rows.
+template <class S>
+struct Tile {
+  int64_t depth;
+  const S* a;  // rows of `depth` words
+  int64_t a_stride;
+  const S* b;    // `depth` rows of `tile_columns` words
+  const S* add;  // or null
+  int64_t add_stride;
+  S* out;
+  int64_t out_stride;
+};
+
+template <bool pairs, class P>
+MANTISSA_SHARED P multiply_add(P a, P b, P sum) {
+  if constexpr (pairs) {
+    // Written as assembly so that this file need not be compiled a second time for CPUs that have the instruction.
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+  } else {
+    return Eigen::internal::pmadd(a, b, sum);
+  }
+}
+
+template <class S, bool pairs, int rows, int vectors>
+void multiply_tile(const Tile<S>& tile) {
+  using P = Packet<S>;
+  P sums[rows][vectors] = {};
+  const S* a = tile.a;
+  const S* b = tile.b;
+  const int64_t a_stride = tile.a_stride;
+#pragma GCC unroll 2
+  for (int64_t k = tile.depth; k > 0; --k, ++a, b += tile_columns<S>) {
+    P row[vectors];
+#pragma GCC unroll 4
+    for (int v = 0; v < vectors; ++v) row[v] = load_unaligned<P>(b + v * lanes<S>);
+#pragma GCC unroll 6
+    for (int r = 0; r < rows; ++r) {
+      const P word = Eigen::internal::pset1<P>(load_unaligned<S>(a + r * a_stride));
+#pragma GCC unroll 4
+      for (int v = 0; v < vectors; ++v) sums[r][v] = multiply_add<pairs>(word, row[v], sums[r][v]);
+    }
+  }
+
+  const Tile<S> t = tile;
+#pragma GCC unroll 6
+  for (int r = 0; r < rows; ++r) {
+#pragma GCC unroll 4
+    for (int v = 0; v < vectors; ++v) {
+      if (t.add) sums[r][v] += load_unaligned<P>(t.add + r * t.add_stride + v * lanes<S>);
+      store_unaligned(t.out + r * t.out_stride + v * lanes<S>, sums[r][v]);
+    }
+  }
+}
+
+/// The function for a tile at the edge of the result, or a full one.
+template <class S, bool pairs>
+auto tile_function(int64_t rows, int64_t vectors) {
+  return [&]<int... i>(std::integer_sequence<int, i...>) {
+    static constexpr void (*table[])(const Tile<S>&) = {
+        multiply_tile<S, pairs, i / tile_vectors + 1, i % tile_vectors + 1>...};
+    return table[(rows - 1) * tile_vectors + vectors - 1];
+  }
+  (std::make_integer_sequence<int, tile_rows * tile_vectors>());
+}
+
+}  // namespace mantissa::detail::cpu::MANTISSA_SIMD

@@ -1,0 +1,175 @@
+// Ops on whole rows: softmax, its relatives and their gradients, and running sums.
+#include "stream.h"
+#include "vec_math.h"
+
+namespace mantissa::detail::cpu::MANTISSA_SIMD {
+namespace {
+
+/// Sums `term(i)` over the vectors of a row. A long row's partial sums are added in double.
+template <class S, class Term>
+MANTISSA_SHARED S row_sum(int64_t n, const Term& term) {
+  double total = 0;
+  for (int64_t start = 0; start < n; start += block) {
+    Vec<S> partial = 0.0;
+    for (int64_t i = start; i < smaller(n, start + block); i += lanes<S>) partial = partial + term(i);
+    total += fold<S>(partial.v, [](auto a, auto b) { return a + b; });
+  }
+  return static_cast<S>(total);
+}
+
+/// softmax(x) = exp(x - top) / sum. Subtracting the largest value keeps exp from overflowing. A NaN may be missed by
+/// `top`, but never by `sum`.
+template <class S>
+struct Exponentials {
+  S top;
+  S sum;
+
+  /// `x` is padded with -inf. Leaves exp(x - top) in `e`.
+  MANTISSA_SHARED Exponentials(const S* x, int64_t n, S* e) {
+    Vec<S> largest = Vec<S>::load(x);
+    for (int64_t i = lanes<S>; i < n; i += lanes<S>) {
+      const Vec<S> next = Vec<S>::load(x + i);
+      largest = where(next > largest, next, largest);
+    }
+    top = fold<S>(largest.v, [](auto a, auto b) { return a > b ? a : b; });
+    sum = row_sum<S>(n, [&](int64_t i) {
+      const Vec<S> value = exp(Vec<S>::load(x + i) - Vec<S>::all(top));
+      value.store(e + i);
+      return value;
+    });
+  }
+
+  S log_sum() const { return static_cast<S>(::log(double{sum})); }
+};
+
+/// The operands of a call, and one thread's room for a row of each.
+template <class S>
+class Rows {
+ public:
+  explicit Rows(const Call& call) : call_(call) {
+    for (std::size_t i = 0; i < call.in.size(); ++i) in_[i] = Stream(*call.in[i]);
+    for (std::size_t i = 0; i < call.out.size(); ++i) out_[i] = Stream(*call.out[i]);
+  }
+
+  void run(int64_t row) const {
+    const auto op = static_cast<RowOp>(call_.op);
+    if (op == RowOp::cross_entropy) return cross_entropy(row);
+    S* y = out_[0].place(row * n_, n_, room(2));
+    if (op == RowOp::softmax || op == RowOp::log_softmax) softmax(row, op == RowOp::log_softmax, y);
+    if (op == RowOp::softmax_backward) softmax_backward(row, y);
+    if (op == RowOp::log_softmax_backward) log_softmax_backward(row, y);
+    if (op == RowOp::cross_entropy_backward) cross_entropy_backward(row, y);
+    out_[0].write(row * n_, n_, y, room(2));
+  }
+
+ private:
+  using V = Vec<S>;
+
+  S* room(int i) const { return scratch_.as<S>() + i * padded_; }
+  const S* read(int i, int64_t row, S pad) const { return in_[i].read(row * n_, n_, room(i), pad); }
+
+  template <class Value>
+  MANTISSA_SHARED void fill(S* y, const Value& value) const {
+    for (int64_t i = 0; i < n_; i += lanes<S>) value(i).store(y + i);
+  }
+
+  void softmax(int64_t row, bool log, S* y) const {
+    const S* x = read(0, row, -infinity<S>);
+    const Exponentials<S> e(x, n_, y);
+    if (!log) return fill(y, [&](int64_t i) { return V::load(y + i) / V::all(e.sum); });
+    const V log_sum = V::all(e.log_sum());
+    fill(y, [&](int64_t i) { return V::load(x + i) - V::all(e.top) - log_sum; });
+  }
+
+  /// dx = y (g - sum(g y))
+  void softmax_backward(int64_t row, S* dx) const {
+    const S* y = read(0, row, 0);
+    const S* g = read(1, row, 0);
+    const V dot = V::all(row_sum<S>(n_, [&](int64_t i) { return V::load(g + i) * V::load(y + i); }));
+    fill(dx, [&](int64_t i) { return V::load(y + i) * (V::load(g + i) - dot); });
+  }
+
+  /// dx = g - exp(y) sum(g)
+  void log_softmax_backward(int64_t row, S* dx) const {
+    const S* y = read(0, row, 0);
+    const S* g = read(1, row, 0);
+    const V total = V::all(row_sum<S>(n_, [&](int64_t i) { return V::load(g + i); }));
+    fill(dx, [&](int64_t i) { return V::load(g + i) - exp(V::load(y + i)) * total; });
+  }
+
+  /// The row's label, or -1 if it is ignored.
+  int64_t label(int64_t row) const {
+    const auto value = in_[1].template get<int64_t>(row);
+    if (value == static_cast<int64_t>(call_.scalars[0])) return -1;
+    if (value < 0 || value >= n_) fail_index(call_.name, value, n_);
+    return value;
+  }
+
+  /// loss = -log softmax(x)[label]
+  void cross_entropy(int64_t row) const {
+    const int64_t target = label(row);
+    S loss = 0;
+    if (target >= 0) {
+      const S* x = read(0, row, -infinity<S>);
+      const Exponentials<S> e(x, n_, room(1));
+      loss = (e.top - x[target]) + e.log_sum();
+    }
+    out_[0].set(row, loss);
+    out_[1].set(row, static_cast<S>(target >= 0));
+  }
+
+  /// dx = g (softmax(x) - one_hot(label))
+  void cross_entropy_backward(int64_t row, S* dx) const {
+    const int64_t target = label(row);
+    if (target < 0) return fill(dx, [](int64_t) { return V(0.0); });
+    const Exponentials<S> e(read(0, row, -infinity<S>), n_, dx);
+    const S g = in_[2].template get<S>(row);
+    const S at_label = g * (dx[target] / e.sum - 1);
+    fill(dx, [&, factor = V::all(g / e.sum)](int64_t i) { return V::load(dx + i) * factor; });
+    dx[target] = at_label;
+  }
+
+  const Call& call_;
+  int64_t n_ = call_.in[0]->shape().back();
+  int64_t padded_ = round_up(n_, lanes<S>);
+  Scratch scratch_{3 * padded_ * sizeof(S)};
+  Stream in_[3];
+  Stream out_[2];
+};
+
+/// Runs in double, or in wrapping integers, so that a long sum loses nothing along the way.
+template <class S, class Sum>
+void cumsum(const Call& call, int64_t n, int64_t begin, int64_t end) {
+  const Stream in(*call.in[0]);
+  const Stream out(*call.out[0]);
+  const Scratch scratch(round_up(n, lanes<S>) * sizeof(S));
+  S* values = scratch.as<S>();
+  for (int64_t row = begin; row < end; ++row) {
+    in.load(row * n, n, values, S{});
+    Sum total = 0;
+    for (int64_t i = 0; i < n; ++i) {
+      S& value = values[call.variant == 1 ? n - 1 - i : i];
+      total += static_cast<Sum>(value);
+      value = static_cast<S>(total);
+    }
+    out.store(row * n, n, values);
+  }
+}
+
+}  // namespace
+
+void run_rows(const Call& call) {
+  const Array& x = *call.in[0];
+  if (x.numel() == 0) return;
+  const int64_t n = x.shape().back();
+  parallel_for(x.numel() / n, 4 * n + 128, [&](int64_t begin, int64_t end) {
+    if (call.compute == DType::i64) return cumsum<int64_t, std::uint64_t>(call, n, begin, end);
+    if (static_cast<RowOp>(call.op) == RowOp::cumsum) return cumsum<double, double>(call, n, begin, end);
+    with_float_type(call.compute, [&]<class S>(S) {
+      const Rows<S> rows(call);
+      for (int64_t row = begin; row < end; ++row) rows.run(row);
+    });
+  });
+}
+
+}  // namespace mantissa::detail::cpu::MANTISSA_SIMD

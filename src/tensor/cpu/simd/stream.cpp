@@ -1,0 +1,190 @@
+#include "stream.h"
+
+#include "narrow.h"
+
+namespace mantissa::detail::cpu::MANTISSA_SIMD {
+namespace {
+
+/// Moves elements between two plain C++ types, a vector at a time where that is exact or the hardware's rounding.
+template <class To, class From>
+void convert_run(const From* from, int64_t from_stride, To* to, int64_t to_stride, int64_t count) {
+  int64_t i = 0;
+  if constexpr (std::is_same_v<To, From> || std::is_floating_point_v<To>) {
+    constexpr int width = lanes<std::conditional_t<(sizeof(To) > sizeof(From)), To, From>>;
+    for (; from_stride == 1 && to_stride == 1 && i + width <= count; i += width) {
+      store_unaligned(to + i,
+                      __builtin_convertvector(load_unaligned<Native<From, width>>(from + i), Native<To, width>));
+    }
+  }
+  for (; i < count; ++i) to[i * to_stride] = cast_number<To>(from[i * from_stride]);
+}
+
+template <DType dtype, class S>
+void load_narrow(const void* data, int64_t stride, int64_t count, S* to) {
+  constexpr int64_t width = lanes<float>;
+  const auto* from = static_cast<const Code<dtype>*>(data);
+  int64_t i = 0;
+  if constexpr (std::is_same_v<S, float>) {
+    for (; stride == 1 && i + width <= count; i += width) {
+      store_unaligned(to + i, widen<dtype>(load_unaligned<Codes<dtype>>(from + i)));
+    }
+  }
+  for (; i < count; i += width) {
+    const int64_t n = smaller(width, count - i);
+    Code<dtype> codes[width] = {};
+    float values[width];
+    for (int64_t j = 0; j < n; ++j) codes[j] = from[(i + j) * stride];
+    store_unaligned(values, widen<dtype>(load_unaligned<Codes<dtype>>(codes)));
+    convert_run(values, 1, to + i, 1, n);
+  }
+}
+
+template <DType dtype, class S>
+void store_narrow(void* data, int64_t stride, int64_t count, const S* from) {
+  if constexpr (std::is_same_v<S, float>) {
+    constexpr int64_t width = lanes<float>;
+    auto* to = static_cast<Code<dtype>*>(data);
+    int64_t i = 0;
+    for (; stride == 1 && i + width <= count; i += width) {
+      store_unaligned(to + i, narrow<dtype>(load_unaligned<Floats>(from + i)));
+    }
+    for (; i < count; i += width) {
+      const int64_t n = smaller(width, count - i);
+      float values[width] = {};
+      Code<dtype> codes[width];
+      convert_run(from + i, 1, values, 1, n);
+      store_unaligned(codes, narrow<dtype>(load_unaligned<Floats>(values)));
+      for (int64_t j = 0; j < n; ++j) to[(i + j) * stride] = codes[j];
+    }
+  } else {  // by way of float, these would round twice
+    for (int64_t i = 0; i < count; ++i) store_element(dtype, data, i * stride, from[i]);
+  }
+}
+
+}  // namespace
+
+template <class S>
+void load_run(DType dtype, const void* from, int64_t stride, int64_t count, S* to) {
+  if (stride == 0 && count > 0) {
+    const S value = load_element<S>(dtype, from, 0);
+    int64_t i = 0;
+    for (; i + lanes<S> <= count; i += lanes<S>) Vec<S>::all(value).store(to + i);
+    for (; i < count; ++i) to[i] = value;
+    return;
+  }
+  switch (dtype) {
+    case DType::f64: return convert_run(static_cast<const double*>(from), stride, to, 1, count);
+    case DType::f32: return convert_run(static_cast<const float*>(from), stride, to, 1, count);
+    case DType::f16: return load_narrow<DType::f16>(from, stride, count, to);
+    case DType::bf16: return load_narrow<DType::bf16>(from, stride, count, to);
+    case DType::f8e4m3: return load_narrow<DType::f8e4m3>(from, stride, count, to);
+    case DType::f8e5m2: return load_narrow<DType::f8e5m2>(from, stride, count, to);
+    case DType::i64: return convert_run(static_cast<const int64_t*>(from), stride, to, 1, count);
+    case DType::i32: return convert_run(static_cast<const std::int32_t*>(from), stride, to, 1, count);
+    case DType::u8:
+    case DType::boolean: return convert_run(static_cast<const std::uint8_t*>(from), stride, to, 1, count);
+  }
+}
+
+template <class S>
+void store_run(DType dtype, void* to, int64_t stride, int64_t count, const S* from) {
+  switch (dtype) {
+    case DType::f64: return convert_run(from, 1, static_cast<double*>(to), stride, count);
+    case DType::f32: return convert_run(from, 1, static_cast<float*>(to), stride, count);
+    case DType::f16: return store_narrow<DType::f16>(to, stride, count, from);
+    case DType::bf16: return store_narrow<DType::bf16>(to, stride, count, from);
+    case DType::f8e4m3: return store_narrow<DType::f8e4m3>(to, stride, count, from);
+    case DType::f8e5m2: return store_narrow<DType::f8e5m2>(to, stride, count, from);
+    case DType::i64: return convert_run(from, 1, static_cast<int64_t*>(to), stride, count);
+    case DType::i32: return convert_run(from, 1, static_cast<std::int32_t*>(to), stride, count);
+    case DType::u8: return convert_run(from, 1, static_cast<std::uint8_t*>(to), stride, count);
+    case DType::boolean: {
+      using Bytes = Native<std::uint8_t, lanes<S>>;
+      auto* flags = static_cast<std::uint8_t*>(to);
+      int64_t i = 0;
+      for (; stride == 1 && i + lanes<S> <= count; i += lanes<S>) {
+        store_unaligned(flags + i, __builtin_convertvector((Vec<S>::load(from + i) != 0.0).bits & 1, Bytes));
+      }
+      for (; i < count; ++i) flags[i * stride] = from[i] != 0;
+    }
+  }
+}
+
+void Stream::merge_axes(const Array& array, const Shape& shape, std::size_t moved) {
+  const std::size_t rank = shape.size();
+  const std::size_t extra = rank - array.rank();
+  sizes_[0] = strides_[0] = 1;
+  for (std::size_t i = rank; i-- > 0;) {
+    const std::size_t axis = (i + rank - moved) % rank;
+    if (shape[axis] == 1) continue;
+    const int64_t stride = axis >= extra && array.shape()[axis - extra] != 1 ? array.strides()[axis - extra] : 0;
+    const int last = rank_ - 1;
+    if (sizes_[last] == 1) strides_[last] = stride;
+    if (stride == sizes_[last] * strides_[last]) {
+      sizes_[last] *= shape[axis];
+    } else {
+      sizes_[rank_] = shape[axis];
+      strides_[rank_++] = stride;
+    }
+  }
+}
+
+/// Calls `run(address, elements done, length)` for each stretch of the range that lies along the innermost axis.
+template <class Run>
+void Stream::for_each_run(int64_t start, int64_t count, const Run& run) const {
+  const int64_t width = size_of(dtype_);
+  if (rank_ == 1) return run(data_ + start * strides_[0] * width, 0, count);
+  if (count == 0) return;
+  int64_t index[Shape::max_rank] = {};
+  int64_t offset = offset_of(start);
+  for (int axis = 0; axis < rank_; start /= sizes_[axis++]) index[axis] = start % sizes_[axis];
+  for (int64_t done = 0; done < count;) {
+    const int64_t length = smaller(sizes_[0] - index[0], count - done);
+    run(data_ + offset * width, done, length);
+    done += length;
+    for (int axis = 0; axis + 1 < rank_; ++axis) {  // go back to the start of this axis, and on by one in the next
+      offset += strides_[axis + 1] - (index[axis] * strides_[axis]);
+      index[axis] = 0;
+      if (++index[axis + 1] < sizes_[axis + 1]) break;
+    }
+  }
+}
+
+template <class S>
+void Stream::load(int64_t start, int64_t count, S* to, S pad) const {
+  if (count % lanes<S> != 0) Vec<S>::all(pad).store(to + count / lanes<S> * lanes<S>);
+  for_each_run(start, count, [&](const char* from, int64_t done, int64_t length) {
+    load_run(dtype_, from, strides_[0], length, to + done);
+  });
+}
+
+template <class S>
+void Stream::store(int64_t start, int64_t count, const S* from) const {
+  for_each_run(start, count, [&](char* to, int64_t done, int64_t length) {
+    store_run(dtype_, to, strides_[0], length, from + done);
+  });
+}
+
+// NOLINTBEGIN(bugprone-macro-parentheses): S is a type
+#define INSTANTIATE(S)                                               \
+  template void load_run(DType, const void*, int64_t, int64_t, S*);  \
+  template void store_run(DType, void*, int64_t, int64_t, const S*); \
+  template void Stream::load(int64_t, int64_t, S*, S) const;         \
+  template void Stream::store(int64_t, int64_t, const S*) const;
+// NOLINTEND(bugprone-macro-parentheses)
+INSTANTIATE(float)
+INSTANTIATE(double)
+INSTANTIATE(int64_t)
+
+void run_vectorised(const Call& call) {
+  switch (call.kind) {
+    case Kind::map: return run_map(call);
+    case Kind::reduce: return run_reduce(call);
+    case Kind::matmul: return run_matmul(call);
+    case Kind::rows: return run_rows(call);
+    case Kind::update: return run_update(call);
+    default: return run_rescale(call);
+  }
+}
+
+}  // namespace mantissa::detail::cpu::MANTISSA_SIMD

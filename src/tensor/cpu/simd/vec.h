@@ -1,0 +1,111 @@
+// Vec<S>: one SIMD register of S, as the number type of the shared formulas.
+//
+// This folder is compiled once for each instruction set, with MANTISSA_SIMD naming its namespace. The build renames
+// Eigen's namespace too, so that no function built for one set can stand in for another's, or for the host's.
+#pragma once
+
+#define EIGEN_FAST_MATH 0  // exact square roots
+
+#include <Eigen/Core>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <unsupported/Eigen/SpecialFunctions>
+
+#include "../../portable.h"
+
+namespace mantissa::detail::cpu::MANTISSA_SIMD {
+
+using std::int64_t;
+
+template <class S>
+using Packet = typename Eigen::internal::packet_traits<S>::type;
+
+constexpr int vector_bytes = sizeof(Packet<float>);
+
+template <class S>
+constexpr int64_t lanes = vector_bytes / sizeof(S);
+
+/// The compiler's vector of `count` values of T, which has the usual operators. Eigen's packets are such vectors.
+template <class T, int count = lanes<T>>
+struct NativeVector {
+  using type [[gnu::vector_size(count * sizeof(T))]] = T;
+};
+template <class T, int count = lanes<T>>
+using Native = typename NativeVector<T, count>::type;
+
+template <class V>
+MANTISSA_SHARED V load_unaligned(const void* from) {
+  V value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class V>
+MANTISSA_SHARED void store_unaligned(void* to, const V& value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+template <class S>
+struct Vec {
+  /// The result of a comparison.
+  struct Mask {
+    decltype(Native<S>{} < Native<S>{}) bits;
+
+    friend MANTISSA_SHARED Mask operator&&(Mask a, Mask b) { return {a.bits & b.bits}; }
+    friend MANTISSA_SHARED Mask operator||(Mask a, Mask b) { return {a.bits | b.bits}; }
+    friend MANTISSA_SHARED Vec where(Mask mask, Vec a, Vec b) { return mask.bits ? a.v : b.v; }
+    friend MANTISSA_SHARED bool any(Mask mask) {
+#if defined(__AVX512F__)
+      return _mm512_test_epi32_mask(bit_cast<__m512i>(mask.bits), bit_cast<__m512i>(mask.bits)) != 0;
+#elif defined(__AVX2__)
+      return _mm256_movemask_epi8(bit_cast<__m256i>(mask.bits)) != 0;
+#else
+      return bit_cast<__uint128_t>(mask.bits) != 0;
+#endif
+    }
+  };
+
+  Native<S> v;
+
+  Vec() = default;
+  MANTISSA_SHARED Vec(Native<S> value) : v(value) {}
+  MANTISSA_SHARED Vec(double value) : v(static_cast<S>(value) - Native<S>{}) {}
+
+  MANTISSA_SHARED static Vec all(S value) { return value - Native<S>{}; }
+  MANTISSA_SHARED static Vec load(const S* from) { return load_unaligned<Native<S>>(from); }
+  MANTISSA_SHARED void store(S* to) const { store_unaligned(to, v); }
+
+  // Integers add and multiply as unsigned, so that they wrap.
+  using Ring = Native<std::conditional_t<std::is_integral_v<S>, std::uint64_t, S>>;
+  friend MANTISSA_SHARED Vec operator+(Vec a, Vec b) { return Native<S>(Ring(a.v) + Ring(b.v)); }
+  friend MANTISSA_SHARED Vec operator-(Vec a, Vec b) { return Native<S>(Ring(a.v) - Ring(b.v)); }
+  friend MANTISSA_SHARED Vec operator*(Vec a, Vec b) { return Native<S>(Ring(a.v) * Ring(b.v)); }
+  friend MANTISSA_SHARED Vec operator/(Vec a, Vec b) { return a.v / b.v; }
+  friend MANTISSA_SHARED Vec operator-(Vec a) { return Native<S>(-Ring(a.v)); }
+  friend MANTISSA_SHARED Mask operator==(Vec a, Vec b) { return {a.v == b.v}; }
+  friend MANTISSA_SHARED Mask operator!=(Vec a, Vec b) { return {a.v != b.v}; }
+  friend MANTISSA_SHARED Mask operator<(Vec a, Vec b) { return {a.v < b.v}; }
+  friend MANTISSA_SHARED Mask operator<=(Vec a, Vec b) { return {a.v <= b.v}; }
+  friend MANTISSA_SHARED Mask operator>(Vec a, Vec b) { return {a.v > b.v}; }
+  friend MANTISSA_SHARED Mask operator>=(Vec a, Vec b) { return {a.v >= b.v}; }
+};
+
+/// Combines the lanes pairwise.
+template <class S, int count = lanes<S>, class Combine>
+MANTISSA_SHARED S fold(Native<S, count> v, const Combine& combine) {
+  if constexpr (count == 2) {
+    return combine(v[0], v[1]);
+  } else {
+    const auto halves = bit_cast<std::array<Native<S, count / 2>, 2>>(v);
+    return fold<S, count / 2>(combine(halves[0], halves[1]), combine);
+  }
+}
+
+template <class T>
+MANTISSA_SHARED T smaller(T a, T b) {
+  return a < b ? a : b;
+}
+
+}  // namespace mantissa::detail::cpu::MANTISSA_SIMD

@@ -1,0 +1,156 @@
+// The functions that formulas call, for Vec. Eigen's vector code does the common range, and the C library the rest:
+// arguments at the edges, and the doubles for which Eigen has no vector code. No lane depends on its neighbours.
+#pragma once
+
+#include "vec.h"
+
+namespace mantissa::detail::cpu::MANTISSA_SIMD {
+
+template <class S>
+constexpr bool is_float = std::is_same_v<S, float>;
+
+template <class S>
+constexpr S infinity = std::numeric_limits<S>::infinity();
+
+/// Replaces the lanes of `y` that `mask` selects with `exact` of the same lanes of `x`.
+template <class S>
+[[gnu::noinline]] Vec<S> recompute(Vec<S> y, typename Vec<S>::Mask mask, Vec<S> x, double (*exact)(double)) {
+  for (int i = 0; i < lanes<S>; ++i) {
+    if (mask.bits[i]) y.v[i] = static_cast<S>(exact(x.v[i]));
+  }
+  return y;
+}
+
+template <class S>
+MANTISSA_SHARED Vec<S> except(Vec<S> y, typename Vec<S>::Mask mask, Vec<S> x, double (*exact)(double)) {
+  return any(mask) ? recompute(y, mask, x, exact) : y;
+}
+
+template <class S>
+MANTISSA_SHARED Vec<S> lanewise(Vec<S> x, double (*exact)(double)) {
+  return recompute(x, Vec<S>(0.0) == 0.0, x, exact);
+}
+
+#define EIGEN_CALL(function, x) Vec<S>(Eigen::internal::function(Packet<S>((x).v)))
+
+template <class S>
+MANTISSA_SHARED Vec<S> abs(Vec<S> x) {
+  if constexpr (std::is_integral_v<S>) {
+    return where(x < 0.0, -x, x);
+  } else {
+    return EIGEN_CALL(pabs, x);
+  }
+}
+
+template <class S>
+MANTISSA_SHARED Vec<S> sign(Vec<S> x) {
+  return where(x > 0.0, 1.0, where(x < 0.0, -1.0, x));
+}
+
+template <class S>
+MANTISSA_SHARED Vec<S> zeros_like(Vec<S> /*unused*/) {
+  return 0.0;
+}
+
+/// To the nearest integer, with ties to even. Adding 2^(digits - 1) leaves no room for a fraction.
+template <class S>
+MANTISSA_SHARED Vec<S> round(Vec<S> x) {
+  if constexpr (std::is_integral_v<S>) {
+    return x;
+  } else {
+    const Vec<S> big = is_float<S> ? 0x1p23 : 0x1p52;
+    const Vec<S> size = abs(x) + big - big;
+    return where(abs(x) < big && x != 0.0, where(x < 0.0, -size, size), x);
+  }
+}
+
+template <class S>
+MANTISSA_SHARED Vec<S> floor(Vec<S> x) {
+  const Vec<S> nearest = round(x);
+  return where(nearest > x, nearest - 1.0, nearest);
+}
+
+template <class S>
+MANTISSA_SHARED Vec<S> sqrt(Vec<S> x) {
+  return EIGEN_CALL(psqrt, x);
+}
+
+template <class S>
+MANTISSA_SHARED Vec<S> exp(Vec<S> x) {
+  // Past `normal` the result is subnormal or about to overflow. Past `gone` it is 0 or inf, which masks make common.
+  const Vec<S> normal = is_float<S> ? 87 : 708;
+  const Vec<S> gone = is_float<S> ? 104 : 746;
+  const Vec<S> size = abs(x);
+  const Vec<S> y = EIGEN_CALL(pexp, where(size <= normal, x, 0.0));
+  if (!any(size > normal || x != x)) return y;
+  return except(where(size <= normal, y, where(x < 0.0, 0.0, x * infinity<S>)), size > normal && size < gone, x, ::exp);
+}
+
+template <class S>
+MANTISSA_SHARED Vec<S> log(Vec<S> x) {
+  return except(EIGEN_CALL(plog, x), x > 0.0 && x < std::numeric_limits<S>::min(), x, ::log);
+}
+
+template <class S>
+MANTISSA_SHARED Vec<S> sigmoid(Vec<S> x) {
+  const Vec<S> e = exp(-abs(x));
+  return where(x < 0.0, e, 1.0) / (1.0 + e);
+}
+
+// Eigen for floats where `edge` is false, and the C library for doubles.
+#define FLOAT_ONLY(name, edge)                                \
+  template <class S>                                          \
+  MANTISSA_SHARED Vec<S> name(Vec<S> x) {                     \
+    if constexpr (is_float<S>) {                              \
+      return except(EIGEN_CALL(p##name, x), edge, x, ::name); \
+    } else {                                                  \
+      return lanewise(x, ::name);                             \
+    }                                                         \
+  }
+FLOAT_ONLY(tanh, x != x)
+FLOAT_ONLY(erf, x != x || (x != 0.0 && abs(x) < 1e-30))
+FLOAT_ONLY(sin, abs(x) > 1000.0)
+FLOAT_ONLY(cos, abs(x) > 1000.0)
+FLOAT_ONLY(log1p, x > 1e30)
+FLOAT_ONLY(expm1, abs(x) > 80.0 || x != x)
+#undef FLOAT_ONLY
+#undef EIGEN_CALL
+
+template <class S>
+MANTISSA_SHARED Vec<S> erfc(Vec<S> x) {
+  if constexpr (is_float<S>) {
+    return where(x > 4.0, 0.0, 1.0 - erf(x));
+  } else {
+    return lanewise(x, ::erfc);
+  }
+}
+
+#define LANEWISE(name)                    \
+  template <class S>                      \
+  MANTISSA_SHARED Vec<S> name(Vec<S> x) { \
+    return lanewise(x, ::name);           \
+  }
+LANEWISE(tan)
+LANEWISE(asin)
+LANEWISE(acos)
+LANEWISE(atan)
+LANEWISE(sinh)
+LANEWISE(cosh)
+#undef LANEWISE
+
+template <class S>
+Vec<S> pow(Vec<S> a, Vec<S> b) {
+  for (int i = 0; i < lanes<S>; ++i) {
+    const double x = a.v[i];
+    a.v[i] = static_cast<S>(b.v[i] == 1 ? x : b.v[i] == 2 ? x * x : ::pow(x, double{b.v[i]}));
+  }
+  return a;
+}
+
+template <class S>
+Vec<S> atan2(Vec<S> a, Vec<S> b) {
+  for (int i = 0; i < lanes<S>; ++i) a.v[i] = static_cast<S>(::atan2(double{a.v[i]}, double{b.v[i]}));
+  return a;
+}
+
+}  // namespace mantissa::detail::cpu::MANTISSA_SIMD

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <iosfwd>
+#include <string>
+
+namespace mantissa {
+
+/// Where a tensor's elements live and its kernels run. The default is the CPU.
+class Device {
+ public:
+  constexpr Device() = default;
+  static constexpr Device cpu() { return {}; }
+  /// The GPU with this index. Naming a GPU does not touch it.
+  static Device cuda(int index = 0);
+  /// Reads "cpu", "cuda" or "cuda:N".
+  static Device parse(const std::string& name);
+
+  constexpr bool is_cuda() const { return index_ >= 0; }
+  /// The GPU's index, or -1 for the CPU.
+  constexpr int index() const { return index_; }
+
+  friend bool operator==(Device, Device) = default;
+
+ private:
+  int index_ = -1;
+};
+
+/// "cpu" or "cuda:N".
+std::string to_string(Device device);
+std::ostream& operator<<(std::ostream& out, Device device);
+
+/// Whether this build has the CUDA back end, and the machine a GPU for it.
+bool cuda_available();
+
+/// Sets how many threads CPU kernels may use. Results are the same bits for any count.
+void set_num_threads(int count);
+/// How many threads CPU kernels may use: OpenMP's default until it is set, and 1 in a build without OpenMP.
+int get_num_threads();
+
+/// The instruction set of the CPU kernels: the best that the CPU has, or the one that `MANTISSA_ISA` names.
+std::string cpu_isa();
+
+}  // namespace mantissa

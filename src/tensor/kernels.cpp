@@ -1,0 +1,189 @@
+#include "kernels.h"
+
+#include <bit>
+#include <mutex>
+
+namespace mantissa::detail {
+namespace {
+
+/// The array as [outer, size of `axis`, inner].
+Array around_axis(const Array& array, std::size_t axis) {
+  const Shape& shape = array.shape();
+  return array.reshaped({product(shape, 0, axis), shape[axis], product(shape, axis + 1, shape.size())});
+}
+
+/// The array as [batch, rows, columns].
+Array as_batch(const Array& array) {
+  const Shape& shape = array.shape();
+  const std::size_t rank = shape.size();
+  if (rank == 2) return array.view({1, shape[0], shape[1]}, {0, array.strides()[0], array.strides()[1]});
+  return array.reshaped({product(shape, 0, rank - 2), shape[rank - 2], shape[rank - 1]});
+}
+
+void launch_index(const char* name, IndexOp op, const Array& out, const Array& in, std::size_t axis,
+                  const Array& index) {
+  const Array to = around_axis(out, axis);
+  const Array from = around_axis(contiguous(in), axis);
+  const Array places = around_axis(index, axis);
+  launch({.name = name,
+          .kind = Kind::index,
+          .op = static_cast<int>(op),
+          .compute = compute_type(in.dtype()),
+          .out = {&to},
+          .in = {&from, &places}});
+}
+
+}  // namespace
+
+void map_into(const Array& out, MapOp op, int variant, DType compute, const MapInputs& inputs) {
+  launch({.name = info(op).name,
+          .kind = Kind::map,
+          .op = static_cast<int>(op),
+          .variant = variant,
+          .compute = compute,
+          .out = {&out},
+          .in = {inputs.arrays.data(), inputs.arrays.size()},
+          .scalars = inputs.scalars});
+}
+
+void copy_into(const Array& to, const Array& from) {
+  map_into(to, MapOp::copy, 0, compute_type(from.dtype()), {.arrays = {&from}});
+}
+
+void fill(const Array& array, double value) {
+  // Through f32, a value bound for a narrower type would round twice.
+  map_into(array, MapOp::copy, 0, array.dtype() == DType::f32 ? DType::f32 : DType::f64, {.scalars = {value}});
+}
+
+Array filled(const Shape& shape, double value, DType dtype, Device device) {
+  Array result(shape, dtype, device);
+  fill(result, value);
+  return result;
+}
+
+Array clone(const Array& array) {
+  Array result(array.shape(), array.dtype(), array.device());
+  copy_into(result, array);
+  return result;
+}
+
+Array contiguous(const Array& array) { return array.is_contiguous() ? array : clone(array); }
+
+Array convert(const Array& array, DType dtype) {
+  if (array.dtype() == dtype) return array;
+  Array result(array.shape(), dtype, array.device());
+  copy_into(result, array);
+  return result;
+}
+
+Array transfer(const Array& array, Device device) {
+  if (array.device() == device) return array;
+  if (!array.device().is_cuda()) {
+    return Array::from_host(contiguous(array).data(), array.shape(), array.dtype(), device);
+  }
+  const Array host(array.shape(), array.dtype(), Device::cpu());
+  array.to_host(host.data());
+  return transfer(host, device);
+}
+
+Array cast_weight(const Array& array, DType dtype) {
+  Storage& storage = *array.storage();
+  if (!storage.is_weight || array.numel() == 0) return convert(array, dtype);
+
+  static std::mutex mutex;  // threads may run one model's forward pass together
+  std::unique_lock lock(mutex);
+  // A copy is written once, when it is made. A later version means that someone has written through a view of it.
+  if (storage.cast && storage.cast_dtype == dtype && storage.cast_version == storage.version &&
+      storage.cast->version == 1) {
+    return array.rebased(storage.cast, dtype);
+  }
+  storage.cast = nullptr;
+  lock.unlock();
+  const Array copy = convert(array.whole_storage(), dtype);
+  lock.lock();
+  storage.cast = copy.storage();
+  storage.cast_dtype = dtype;
+  storage.cast_version = storage.version;
+  return array.rebased(copy.storage(), dtype);
+}
+
+Array reduce(ReduceOp op, const Array& x, AxisSet axes, DType dtype, double divisor) {
+  Shape kept_first;
+  for (const AxisSet reduced : {0U, 1U}) {
+    for (std::size_t i = 0; i < x.rank(); ++i) {
+      if ((axes >> i & 1) == reduced) kept_first.push_back(static_cast<std::int64_t>(i));
+    }
+  }
+  const Array in = x.permuted(kept_first);
+  Array result(reduced_shape(x.shape(), axes, false), dtype, x.device());
+  launch({.name = "reduce",
+          .kind = Kind::reduce,
+          .op = static_cast<int>(op),
+          .variant = std::popcount(axes),
+          .compute = compute_type(op == ReduceOp::sum ? promote_types(x.dtype(), dtype) : x.dtype()),
+          .out = {&result},
+          .in = {&in},
+          .scalars = {divisor}});
+  return result;
+}
+
+Array multiply(const Array& a, const Array& b, const Array* bias, DType dtype) {
+  Array result(with_size(a.shape(), a.rank() - 1, b.shape().back()), dtype, a.device());
+  const Array left = as_batch(a);
+  const Array right = as_batch(b);
+  const Array out = as_batch(result);
+  launch({.name = "matmul",
+          .kind = Kind::matmul,
+          .compute = compute_type(a.dtype()),
+          .out = {&out},
+          .in = {&left, &right, bias}});
+  return result;
+}
+
+void rows_into(const char* name, RowOp op, Operands out, Operands in, int variant, double scalar) {
+  launch({.name = name,
+          .kind = Kind::rows,
+          .op = static_cast<int>(op),
+          .variant = variant,
+          .compute = compute_type(in[0]->dtype()),
+          .out = out,
+          .in = in,
+          .scalars = {scalar}});
+}
+
+Array order(OrderOp op, const Array& x, std::int64_t count, const Array* values) {
+  const Array in = contiguous(x);
+  Array result(with_size(x.shape(), x.rank() - 1, count), DType::i64, x.device());
+  launch({.name = "topk",
+          .kind = Kind::order,
+          .op = static_cast<int>(op),
+          .compute = compute_type(x.dtype()),
+          .out = {&result},
+          .in = {&in, values}});
+  return result;
+}
+
+Array gather(const char* name, const Array& table, std::size_t axis, const Array& index) {
+  Array result(index.shape(), table.dtype(), table.device());
+  launch_index(name, IndexOp::gather, result, table, axis, index);
+  return result;
+}
+
+Array scatter_add(const char* name, const Array& table, std::size_t axis, const Array& index, const Array& items) {
+  const Array sums(table.shape(), compute_type(table.dtype()), table.device());
+  copy_into(sums, table);
+  launch_index(name, IndexOp::scatter_add, sums, convert(items, sums.dtype()), axis, index);
+  return convert(sums, table.dtype());
+}
+
+Array rescale(const char* name, const std::vector<const Array*>& arrays, const Array* factor) {
+  Array norm({}, DType::f64, arrays.front()->device());
+  std::vector<const Array*> in(1 + arrays.size(), factor);
+  std::copy(arrays.begin(), arrays.end(), in.begin() + 1);
+  std::vector<const Array*> out(in.begin(), factor ? in.end() : in.begin() + 1);
+  out[0] = &norm;
+  launch({.name = name, .kind = Kind::rescale, .compute = DType::f64, .out = out, .in = in});
+  return norm;
+}
+
+}  // namespace mantissa::detail

@@ -1,0 +1,55 @@
+// Kernels as functions of Arrays: each allocates its result and launches a Call. Ops have checked the arguments.
+#pragma once
+
+#include "call.h"
+#include "element.h"
+#include "elementwise.h"
+
+namespace mantissa::detail {
+
+/// The operands of a map kernel, by Slot. An input with no array is the scalar at its index.
+struct MapInputs {
+  std::array<const Array*, slot_count> arrays = {};
+  std::array<double, 4> scalars = {};
+};
+
+/// Writes a variant of an elementwise op to `out`.
+void map_into(const Array& out, MapOp op, int variant, DType compute, const MapInputs& inputs);
+
+/// Copies `from`, broadcast and rounded once, to `to` on the same device.
+void copy_into(const Array& to, const Array& from);
+void fill(const Array& array, double value);
+Array filled(const Shape& shape, double value, DType dtype, Device device);
+
+/// A contiguous copy.
+Array clone(const Array& array);
+/// These return `array` itself if it already fits.
+Array contiguous(const Array& array);
+Array convert(const Array& array, DType dtype);
+Array transfer(const Array& array, Device device);
+
+/// Like `convert`, but all views of a weight share one converted copy for each version of its storage.
+Array cast_weight(const Array& array, DType dtype);
+
+/// Reduces over `axes`, which the result lacks. A sum is divided by `divisor` before it is rounded.
+Array reduce(ReduceOp op, const Array& x, AxisSet axes, DType dtype, double divisor = 1);
+
+/// [.., M, K] times [.., K, N] with equal leading axes, plus an optional bias of [N], rounded once to `dtype`.
+Array multiply(const Array& a, const Array& b, const Array* bias, DType dtype);
+
+/// Launches a RowOp, in the compute type of its first input.
+void rows_into(const char* name, RowOp op, Operands out, Operands in, int variant = 0, double scalar = 0);
+
+/// Runs an OrderOp, with `count` results for each row.
+Array order(OrderOp op, const Array& x, std::int64_t count, const Array* values = nullptr);
+
+/// Picks along `axis`: result[i, j, k] = table[i, index[i, j, k], k]. The other axes of the two agree.
+Array gather(const char* name, const Array& table, std::size_t axis, const Array& index);
+
+/// The reverse of `gather`: a copy of `table` with `items` added at the indexed places, summed in the compute type.
+Array scatter_add(const char* name, const Array& table, std::size_t axis, const Array& index, const Array& items);
+
+/// Multiplies the arrays by an f64 `factor` in place, if there is one, and returns their joint L2 norm in f64.
+Array rescale(const char* name, const std::vector<const Array*>& arrays, const Array* factor);
+
+}  // namespace mantissa::detail

@@ -1,0 +1,78 @@
+// Random numbers from a counter: Philox 4x32-10 (Salmon, Moraes, Dror and Shaw, 2011). Element i of a draw is a pure
+// function of (seed, counter + i / 2), so any split of the work, on any device, gives the same numbers.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "call.h"
+#include "element.h"
+
+namespace mantissa::detail {
+
+struct RandomBits {
+  std::uint64_t word[2];
+};
+
+MANTISSA_SHARED RandomBits philox(std::uint64_t seed, std::uint64_t counter, std::uint64_t counter_high = 0) {
+  using std::uint32_t, std::uint64_t;
+  uint32_t x[4] = {uint32_t(counter), uint32_t(counter >> 32), uint32_t(counter_high), uint32_t(counter_high >> 32)};
+  uint32_t key[2] = {uint32_t(seed), uint32_t(seed >> 32)};
+  for (int round = 0; round < 10; ++round) {
+    const uint64_t p = uint64_t{0xD2511F53} * x[0];
+    const uint64_t q = uint64_t{0xCD9E8D57} * x[2];
+    x[0] = uint32_t(q >> 32) ^ x[1] ^ key[0];
+    x[1] = uint32_t(q);
+    x[2] = uint32_t(p >> 32) ^ x[3] ^ key[1];
+    x[3] = uint32_t(p);
+    key[0] += 0x9E3779B9;
+    key[1] += 0xBB67AE85;
+  }
+  return {{uint64_t{x[1]} << 32 | x[0], uint64_t{x[3]} << 32 | x[2]}};
+}
+
+/// A multiple of 2^-digits in [0, 1).
+MANTISSA_SHARED double unit_interval(std::uint64_t bits, int digits) {
+  return static_cast<double>(bits >> (64 - digits)) * power_of_two(-digits);
+}
+
+/// One draw. Every dtype uses the same bits, so a seed gives the same numbers in each, up to rounding.
+struct Draw {
+  RandomOp op;
+  DType dtype;
+  double first;   // scalar 0: the low end, or the mean
+  double second;  // scalar 1: the high end, or the standard deviation
+  void* data;
+  std::int64_t count;
+
+  /// How far the draw advances the counter.
+  MANTISSA_SHARED std::int64_t pairs() const { return (count + 1) / 2; }
+
+  /// Writes elements 2 * pair and 2 * pair + 1. `state` is {seed, counter}.
+  MANTISSA_SHARED void write_pair(const std::uint64_t* state, std::int64_t pair) const {
+    const RandomBits bits = philox(state[0], state[1] + static_cast<std::uint64_t>(pair));
+    double normal[2] = {};
+    if (op == RandomOp::normal) {  // Box and Muller's transform
+      const double radius = sqrt(-2 * log(1 - unit_interval(bits.word[0], 53)));
+      const double angle = 6.283185307179586 * unit_interval(bits.word[1], 53);
+      normal[0] = radius * cos(angle);
+      normal[1] = radius * sin(angle);
+    }
+    for (int k = 0; k < 2 && 2 * pair + k < count; ++k) {
+      const std::int64_t i = 2 * pair + k;
+      if (op == RandomOp::normal) {
+        store_element(dtype, data, i, first + second * normal[k]);
+      } else if (op == RandomOp::uniform) {
+        // Only as many digits as the dtype holds: more could round up to the excluded end.
+        const double unit = unit_interval(bits.word[k], format_of(dtype).mantissa_bits + 1);
+        store_element(dtype, data, i, first + (second - first) * unit);
+      } else {
+        const auto low = static_cast<std::int64_t>(first);
+        const auto range = static_cast<std::uint64_t>(static_cast<std::int64_t>(second) - low);
+        store_element(dtype, data, i, low + static_cast<std::int64_t>(__uint128_t{bits.word[k]} * range >> 64));
+      }
+    }
+  }
+};
+
+}  // namespace mantissa::detail

@@ -1,0 +1,41 @@
+// The modes that scope guards set. They are per thread, so ops resolve them before they launch a kernel.
+#pragma once
+
+#include <optional>
+#include <utility>
+
+#include "dtype.h"
+
+namespace mantissa::detail {
+
+class Policy;
+
+struct ThreadState {
+  bool grad_enabled = true;
+  std::optional<DType> default_dtype = {};  // overrides the process-wide default
+  const Policy* policy = nullptr;
+};
+
+inline ThreadState& thread_state() {
+  static constinit thread_local ThreadState state;
+  return state;
+}
+
+/// Gives a variable another value until the end of the scope.
+template <class T>
+class Scoped {
+ public:
+  [[nodiscard]] Scoped(T& variable, std::type_identity_t<T> value)
+      : variable_(variable), previous_(std::exchange(variable, std::move(value))) {}
+  ~Scoped() { variable_ = std::move(previous_); }
+  Scoped(const Scoped&) = delete;
+  Scoped& operator=(const Scoped&) = delete;
+
+  const T& previous() const { return previous_; }
+
+ private:
+  T& variable_;
+  T previous_;
+};
+
+}  // namespace mantissa::detail
