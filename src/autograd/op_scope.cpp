@@ -1,0 +1,65 @@
+#include "op_scope.h"
+
+#include <cmath>
+
+#include "../tensor/kernels.h"
+
+namespace mantissa::detail {
+
+OpScope::OpScope(const OpInfo& op, std::span<Tensor* const> inputs, Inputs need) {
+  for (const Tensor* input : inputs) {
+    if (input) dtype_ = promote_types(dtype_, array_of(*input, op.name).dtype());
+  }
+  if (!is_floating(dtype_)) {
+    if (need >= Inputs::real) dtype_ = default_dtype();
+  } else if (const Policy* policy = policy_.previous()) {
+    dtype_ = policy->dtype_for(op, dtype_);
+  }
+  const DType target = need == Inputs::wide ? compute_type(dtype_) : dtype_;
+  for (Tensor* input : inputs) {
+    if (!input) continue;
+    const DType dtype = array_of(*input).dtype();
+    if (dtype != target && (need != Inputs::any || is_floating(dtype))) *input = cast(*input, target);
+  }
+}
+
+// Only a weight's data is cached. Every use gets an entry of its own, so the uses' gradients are summed in the
+// weight's dtype, and a use under NoGrad cannot cut a later one off.
+Tensor cast(const Tensor& x, DType dtype) {
+  const Array& array = array_of(x);
+  if (array.dtype() == dtype) return x;
+  const bool narrows = size_of(dtype) < size_of(array.dtype());
+  Tensor result = wrap(narrows ? cast_weight(array, dtype) : convert(array, dtype));
+  if (Entry* entry = record(result, "cast", {&x})) {
+    // The gradient goes from the op's f32 accumulator straight to the wider dtype, never through 16 bits.
+    entry->grad_dtype = promote_types(dtype, entry->inputs[0].entry->grad_dtype);
+    entry->backward = pass_gradient;
+  }
+  return result;
+}
+
+std::vector<std::string_view> op_names() {
+#define ROW(name, ...) #name,
+  std::vector<std::string_view> names{MANTISSA_OPS(ROW) MANTISSA_ELEMENTWISE(ROW)};
+#undef ROW
+  std::erase_if(names,
+                [](std::string_view name) { return name == "copy" || name == "logit_loss"; });  // parts of others
+  return names;
+}
+
+void require_storable(const char* op, double value, DType dtype) {
+  if (is_floating(dtype)) return;
+  const double limit = dtype == DType::i64 ? 0x1p63 : dtype == DType::i32 ? 0x1p31 : dtype == DType::u8 ? 256 : 2;
+  const double lowest = size_of(dtype) == 1 ? 0 : -limit;
+  if (value != std::floor(value) || value < lowest || value >= limit) fail(op, dtype, " cannot hold the value ", value);
+}
+
+Array index_array(const char* op, const Tensor& index) {
+  const Array& array = array_of(index, op);
+  if (is_floating(array.dtype()) || array.dtype() == DType::boolean) {
+    fail(op, "indices must be integers, but got ", array, ": convert them with to(DType::i64)");
+  }
+  return convert(array, DType::i64);
+}
+
+}  // namespace mantissa::detail

@@ -1,0 +1,98 @@
+// The one place where ops meet precision. Each op that does arithmetic opens an OpScope, which asks the thread's
+// Policy for a dtype and casts the op's inputs to it. The casts are ordinary tape entries.
+#pragma once
+
+#include "../tensor/thread_state.h"
+#include "tape.h"
+
+namespace mantissa::detail {
+
+struct OpInfo {
+  const char* name;
+  CastClass cast;
+  bool reduces = false;  // a loss or a reduction
+};
+
+/// The ops that are not elementwise (for those, see elementwise.h). Ops that only move values have no class.
+// clang-format off
+#define MANTISSA_OPS(ROW)              \
+  /*  name           autocast reduces */ \
+  ROW(matmul,        allow,   false)   \
+  ROW(linear,        allow,   false)   \
+  ROW(sum,           deny,    true)    \
+  ROW(mean,          deny,    true)    \
+  ROW(var,           deny,    true)    \
+  ROW(norm,          deny,    true)    \
+  ROW(cumsum,        deny,    true)    \
+  ROW(logsumexp,     deny,    true)    \
+  ROW(softmax,       deny,    false)   \
+  ROW(log_softmax,   deny,    false)   \
+  ROW(mse_loss,      deny,    true)    \
+  ROW(l1_loss,       deny,    true)    \
+  ROW(cross_entropy, deny,    true)    \
+  ROW(binary_cross_entropy_with_logits, deny, true) \
+  ROW(max,           other,   false)   \
+  ROW(min,           other,   false)   \
+  ROW(topk,          other,   false)   \
+  ROW(concat,        other,   false)   \
+  ROW(stack,         other,   false)   \
+  ROW(scatter_add,   other,   false)
+// clang-format on
+
+namespace op {
+#define ROW(name, cast, reduces) inline constexpr OpInfo name{#name, CastClass::cast, reduces};
+MANTISSA_OPS(ROW)
+#undef ROW
+}  // namespace op
+
+/// The name of every op that a policy is asked about.
+std::vector<std::string_view> op_names();
+
+/// Decides the dtype of each op. amp implements it.
+class Policy : public std::enable_shared_from_this<Policy> {
+ public:
+  virtual ~Policy() = default;
+  /// The dtype for an op whose floating inputs promote to `widest`.
+  virtual DType dtype_for(const OpInfo& op, DType widest) const = 0;
+};
+
+/// What an op needs of its inputs.
+enum class Inputs : std::uint8_t {
+  any,   ///< integers are left for the kernel to convert
+  same,  ///< all in the op's dtype
+  real,  ///< likewise, and that dtype is floating
+  wide,  ///< likewise, but at least f32: the op is built of others, and rounds once with `finish`
+};
+
+/// While it lasts, no policy applies, so an op that is built of others counts as one.
+class OpScope {
+ public:
+  /// Replaces each input with its cast. Null inputs are absent ones.
+  [[nodiscard]] OpScope(const OpInfo& op, std::span<Tensor* const> inputs, Inputs need);
+  [[nodiscard]] OpScope(const OpInfo& op, std::initializer_list<Tensor*> inputs, Inputs need)
+      : OpScope(op, std::span(inputs.begin(), inputs.size()), need) {}
+
+  DType dtype() const { return dtype_; }
+  Tensor finish(const Tensor& result) const { return result.to(dtype_); }
+
+ private:
+  Scoped<const Policy*> policy_{thread_state().policy, nullptr};
+  DType dtype_ = DType::boolean;
+};
+
+/// The backward of an op that changes no value.
+inline void pass_gradient(Backward& b) { b.give(0, b.grad()); }
+
+/// The cast that an op makes for itself.
+Tensor cast(const Tensor& x, DType dtype);
+
+/// Fails unless `value` can be stored in `dtype` without losing its meaning: an integer in range, for an integer type.
+void require_storable(const char* op, double value, DType dtype);
+
+/// The terms of `binary_cross_entropy_with_logits`.
+Tensor logit_loss(const Tensor& logits, const Tensor& target);
+
+/// An integer tensor's array as i64.
+Array index_array(const char* op, const Tensor& index);
+
+}  // namespace mantissa::detail

@@ -1,0 +1,108 @@
+// matmul and linear. Both are `product`, and so are their gradients.
+#include "../tensor/kernels.h"
+#include "op_scope.h"
+#include "ops.h"
+
+namespace mantissa {
+
+using namespace detail;
+
+namespace {
+
+/// Which operands are read with their last two axes swapped.
+struct Swap {
+  bool a = false;
+  bool b = false;
+};
+
+Array oriented(const Tensor& x, bool swap) {
+  const Array& array = array_of(x);
+  return swap ? array.transposed(array.rank() - 2, array.rank() - 1) : array;
+}
+
+/// a b + bias, rounded once to `dtype`. The operands have one dtype, and the same leading axes.
+Tensor product(const char* name, const Tensor& a, const Tensor& b, Swap swap, const Tensor& bias, DType dtype) {
+  Tensor y =
+      wrap(multiply(oriented(a, swap.a), oriented(b, swap.b), bias.defined() ? &array_of(bias) : nullptr, dtype));
+  const Tensor* inputs[] = {&a, &b, &bias};
+  if (Entry* entry = record(y, name, std::span(inputs, bias.defined() ? 3 : 2))) {
+    entry->save(entry->wants(1) ? a : Tensor());
+    entry->save(entry->wants(0) ? b : Tensor());
+    entry->backward = [swap, has_bias = bias.defined()](Backward& back) {
+      const Tensor& g = back.grad();
+      auto give = [&](std::size_t input, const Tensor& left, const Tensor& right, Swap how) {
+        const DType common = promote_types(left.dtype(), right.dtype());
+        back.give(input, product("matmul", cast(left, common), cast(right, common), how, {}, back.dtype(input)));
+      };
+      // For Y = A B: dA = G B' and dB = A' G. An operand that was read swapped gets the transpose of that.
+      if (back.needs(0) && !swap.a) give(0, g, back.saved(1), {false, !swap.b});
+      if (back.needs(0) && swap.a) give(0, back.saved(1), g, {swap.b, true});
+      if (back.needs(1) && !swap.b) give(1, back.saved(0), g, {!swap.a, false});
+      if (back.needs(1) && swap.b) give(1, g, back.saved(0), {true, swap.a});
+      if (has_bias) back.give(2, g);
+    };
+  }
+  return y;
+}
+
+/// The product of the last axis of `x` with a matrix, as one large product.
+Tensor times_matrix(const char* name, const Tensor& x, const Tensor& matrix, bool swap, const Tensor& bias) {
+  const Shape& shape = x.shape();
+  if (shape.size() == 2) return product(name, x, matrix, {false, swap}, bias, x.dtype());
+  const Tensor rows = reshape(x, {detail::product(shape, 0, shape.size() - 1), shape.back()});
+  const Tensor y = product(name, rows, matrix, {false, swap}, bias, x.dtype());
+  return reshape(y, with_size(shape, shape.size() - 1, y.shape()[1]));
+}
+
+void require_floating(const char* op, const Array& a, const Array& b) {
+  if (!is_floating(promote_types(a.dtype(), b.dtype()))) {
+    fail(op, "cannot multiply ", a, " by ", b, ": one must be floating; convert it with to()");
+  }
+}
+
+}  // namespace
+
+Tensor matmul(Tensor a, Tensor b) {
+  const Array& left = array_of(a, "matmul");
+  const Array& right = array_of(b, "matmul");
+  auto refuse = [&](const auto&... why) { fail("matmul", "cannot multiply ", left, " by ", right, ": ", why...); };
+  require_floating("matmul", left, right);
+  if (left.rank() == 0 || right.rank() == 0) refuse("each needs at least one axis; use * for scalars");
+  const bool row = left.rank() == 1;
+  const bool column = right.rank() == 1;
+  const std::int64_t depth = right.shape()[column ? 0 : right.rank() - 2];
+  if (left.shape().back() != depth) refuse("the inner sizes ", left.shape().back(), " and ", depth, " differ");
+  Shape batch = leading(left.shape(), row ? 0 : left.rank() - 2);
+  if (!broadcast_with(batch, leading(right.shape(), column ? 0 : right.rank() - 2))) {
+    refuse("the leading axes do not broadcast");
+  }
+
+  const OpScope scope(op::matmul, {&a, &b}, Inputs::same);
+  if (column) return squeeze(times_matrix("matmul", a, unsqueeze(b, 1), false, {}), -1);
+  if (b.dim() == 2) return times_matrix("matmul", a, b, false, {});
+  auto batched = [&](const Tensor& x) {
+    Shape shape = batch;
+    shape.push_back(x.size(-2));
+    shape.push_back(x.size(-1));
+    return shape == x.shape() ? x : expand(x, shape);
+  };
+  const Tensor y = product("matmul", batched(row ? unsqueeze(a, 0) : a), batched(b), {}, {}, scope.dtype());
+  return row ? squeeze(y, -2) : y;
+}
+
+Tensor linear(Tensor x, Tensor weight, Tensor bias) {
+  const Array& in = array_of(x, "linear");
+  const Array& w = array_of(weight, "linear");
+  require_floating("linear", in, w);
+  if (w.rank() != 2) fail("linear", "the weight must be [out, in], but is ", w);
+  if (in.rank() == 0 || in.shape().back() != w.shape()[1]) {
+    fail("linear", "the weight ", w, " takes inputs whose last size is ", w.shape()[1], ", but got ", in);
+  }
+  if (bias.defined() && bias.shape() != Shape{w.shape()[0]}) {
+    fail("linear", "the weight ", w, " takes a bias of [", w.shape()[0], "], but got ", array_of(bias));
+  }
+  const OpScope scope(op::linear, {&x, &weight, bias.defined() ? &bias : nullptr}, Inputs::same);
+  return times_matrix("linear", x, weight, true, bias);
+}
+
+}  // namespace mantissa

@@ -1,0 +1,291 @@
+// Recording ops, and walking back through them.
+#include "tape.h"
+
+#include <algorithm>
+#include <atomic>
+
+#include "../tensor/kernels.h"
+#include "../tensor/thread_state.h"
+#include "creation.h"
+#include "ops.h"
+
+namespace mantissa {
+namespace detail {
+namespace {
+std::atomic<std::uint64_t> entries_made{0};
+std::atomic<std::uint64_t> entries_freed{0};
+}  // namespace
+
+Entry::Entry(const char* op, const Array& result)
+    : name(op),
+      number(entries_made++),
+      shape(result.shape()),
+      dtype(result.dtype()),
+      grad_dtype(dtype),
+      device(result.device()) {}
+
+// Letting each entry destroy its inputs would recurse once for every op, and overflow the stack on a long chain.
+// Instead, an entry takes over the inputs of those that die with it.
+Entry::~Entry() {
+  auto adopt_saved = [this](Entry& from) {
+    for (Saved& value : from.saved) {
+      if (value.entry.use_count() == 1) inputs.push_back({std::move(value.entry), {}});
+      value.entry = nullptr;
+    }
+  };
+  adopt_saved(*this);
+  while (!inputs.empty()) {
+    const std::shared_ptr<Entry> input = std::move(inputs.back().entry);
+    inputs.pop_back();
+    if (input.use_count() != 1) continue;
+    adopt_saved(*input);
+    for (Input& next : input->inputs) inputs.push_back(std::move(next));
+    input->inputs.clear();
+  }
+  ++entries_freed;
+}
+
+std::int64_t live_entries() { return static_cast<std::int64_t>(entries_made - entries_freed); }
+
+void Entry::save(const Tensor& tensor) {
+  if (saved.empty()) saved.reserve(3);
+  Saved& value = saved.emplace_back();
+  if (!tensor.defined()) return;
+  const TensorState& state = state_of(tensor);
+  value.array = state.array;
+  value.version = state.array.storage()->version;
+  value.is_result = state.entry.get() == this;
+  if (!value.is_result) value.entry = state.entry;
+}
+
+Entry* record(const Tensor& result, const char* name, std::span<const Tensor* const> inputs) {
+  auto state = [](const Tensor* input) { return input ? Access::state(*input).get() : nullptr; };
+  auto wants_grad = [&](const Tensor* input) { return state(input) && state(input)->entry; };
+  TensorState& out = state_of(result);
+  if (!is_grad_enabled() || !is_floating(out.array.dtype()) || std::ranges::none_of(inputs, wants_grad)) return nullptr;
+
+  out.entry = std::make_shared<Entry>(name, out.array);
+  out.entry->inputs.resize(inputs.size());
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    if (const TensorState* in = state(inputs[i])) out.entry->inputs[i] = {in->entry, in->array.dtype()};
+  }
+  return out.entry.get();
+}
+
+std::vector<Entry*> history(Entry& root) {
+  // An entry is younger than its inputs. So when the youngest leaves the heap, all its repeats are there, and follow
+  // it.
+  auto older = [](const Entry* a, const Entry* b) { return a->number < b->number; };
+  std::vector<Entry*> order;
+  std::vector<Entry*> heap;
+  order.reserve(32);
+  heap.reserve(32);
+  heap.push_back(&root);
+  while (!heap.empty()) {
+    std::ranges::pop_heap(heap, older);
+    Entry* entry = heap.back();
+    heap.pop_back();
+    if (!order.empty() && order.back() == entry) continue;
+    order.push_back(entry);
+    for (const Entry::Input& input : entry->inputs) {
+      if (!input.entry) continue;
+      heap.push_back(input.entry.get());
+      std::ranges::push_heap(heap, older);
+    }
+  }
+  return order;
+}
+
+bool has_one_owner(const Tensor& tensor) {
+  const std::shared_ptr<TensorState>& state = Access::state(tensor);
+  return state.use_count() == 1 && !state->entry && state->array.storage().use_count() == 1 &&
+         state->array.covers_storage();
+}
+
+/// One backward pass.
+class Walk {
+ public:
+  struct Step {
+    Entry* entry = nullptr;
+    Tensor grad = {};
+    int givers = 0;       // how many ops will add to `grad`
+    bool target = false;  // the caller wants `grad`
+    bool needed = false;  // this is a target, or leads to one
+  };
+
+  Walk(const char* op, const Tensor& output, const GradOptions& options) : op_(op), output_(output), options_(options) {
+    if (!state_of(output, op).entry) {
+      fail(op, "the ", array_of(output), " has no history: it depends on no parameter, or was computed under NoGrad");
+    }
+    const std::vector<Entry*> entries = history(*state_of(output).entry);
+    steps.reserve(entries.size());
+    for (Entry* entry : entries) steps.push_back({.entry = entry});
+  }
+
+  Step* find(const Entry* entry) {
+    if (!entry) return nullptr;
+    const auto at = std::ranges::partition_point(steps, [&](const Step& s) { return s.entry->number > entry->number; });
+    return at != steps.end() && at->entry == entry ? &*at : nullptr;
+  }
+
+  /// Leaves the gradients of the targets in their steps.
+  void run() {
+    plan();
+    add(steps.front(), seed(options_.seed));
+    for (Step& step : steps) {
+      if (!step.grad.defined()) continue;
+      Entry& entry = *step.entry;
+      step.grad = step.grad.to(entry.grad_dtype);
+      if (leads_to_target(entry)) {
+        const Tensor grad = step.target ? step.grad : std::move(step.grad);
+        Backward context(*this, entry, grad);
+        entry.backward(context);
+        if (!options_.retain_graph && !options_.create_graph && !entry.saved.empty()) {
+          entry.saved.clear();
+          entry.released = true;
+        }
+      }
+    }
+  }
+
+  void add(Step& step, Tensor gradient) const {
+    const Entry& entry = *step.entry;
+    // A sum of many terms is kept in at least f32, and rounded when it is complete.
+    const DType dtype = step.givers > 2 ? compute_type(entry.grad_dtype) : entry.grad_dtype;
+    if (gradient.shape() != entry.shape) gradient = sum_to(gradient, entry.shape, dtype);
+    if (!step.grad.defined()) {
+      step.grad = gradient.dtype() == dtype ? std::move(gradient) : gradient.to(dtype);
+    } else if (!is_grad_enabled() && has_one_owner(step.grad)) {  // `add` hands both its inputs one buffer
+      step.grad += gradient;
+    } else {
+      step.grad = (step.grad + gradient).to(dtype);
+    }
+  }
+
+  std::vector<Step> steps;  // in falling order
+
+ private:
+  bool leads_to_target(const Entry& entry) {
+    return std::ranges::any_of(entry.inputs, [&](const auto& in) { return in.entry && find(in.entry.get())->needed; });
+  }
+
+  /// Finds the steps that matter, and checks them all before anything changes.
+  void plan() {
+    for (auto step = steps.rbegin(); step != steps.rend(); ++step) {
+      const Entry& entry = *step->entry;
+      const bool runs = leads_to_target(entry);
+      step->needed = runs || step->target;
+      if (!runs) continue;
+      for (const Entry::Input& input : entry.inputs) {
+        if (input.entry) ++find(input.entry.get())->givers;
+      }
+      if (entry.released) {
+        fail(op_, "an earlier backward has freed the values that ", entry.name,
+             " saved: pass {.retain_graph = true} to that one, or run the forward pass again");
+      }
+      for (const Entry::Saved& value : entry.saved) {
+        if (value.array.defined() && value.array.storage()->version != value.version) {
+          fail(op_, "the ", value.array, " that ", entry.name, " saved has since been written in place (version ",
+               value.version, ", now ", value.array.storage()->version, "): write after backward, or to a clone");
+        }
+      }
+    }
+  }
+
+  Tensor seed(const Tensor& given) const {
+    const Array& out = array_of(output_);
+    if (!given.defined()) {
+      if (out.numel() != 1) fail(op_, "the output is ", out, ", not one value: reduce it, or pass {.seed = gradient}");
+      return ones_like(output_);
+    }
+    if (given.shape() != out.shape() || given.device() != out.device()) {
+      fail(op_, "the seed is ", array_of(given), " on ", given.device(), ", but the output is ", out, " on ",
+           out.device());
+    }
+    return is_grad_enabled() ? given : given.detach();
+  }
+
+  const char* op_;
+  const Tensor& output_;
+  const GradOptions& options_;
+  // Dtypes come from the tape, so the caller's autocast has no say while the walk lasts.
+  Scoped<ThreadState> modes_{thread_state(), {.grad_enabled = options_.create_graph}};
+};
+
+Tensor Backward::saved(std::size_t index) const {
+  const Entry::Saved& value = entry_.saved[index];
+  if (!value.array.defined()) return {};
+  Tensor tensor = wrap(value.array);
+  if (is_grad_enabled()) state_of(tensor).entry = value.is_result ? entry_.shared_from_this() : value.entry;
+  return tensor;
+}
+
+bool Backward::needs(std::size_t input) const {
+  return entry_.wants(input) && walk_.find(entry_.inputs[input].entry.get())->needed;
+}
+
+void Backward::give(std::size_t input, Tensor gradient) {
+  if (needs(input)) walk_.add(*walk_.find(entry_.inputs[input].entry.get()), std::move(gradient));
+}
+
+}  // namespace detail
+
+using namespace detail;
+
+void Tensor::backward(const GradOptions& options) const {
+  Walk walk("backward", *this, options);
+  for (Walk::Step& step : walk.steps) step.target = !step.entry->keeper.expired();
+  walk.run();
+
+  // Gradients are stored last, so a backward that throws changes none of them.
+  for (Walk::Step& step : walk.steps) {
+    const std::shared_ptr<TensorState> keeper = step.entry->keeper.lock();
+    if (!keeper || !step.grad.defined()) continue;
+    step.grad = step.grad.to(keeper->array.device());
+    if (!keeper->grad.defined()) {  // it will be scaled and clipped in place, so it must share with nothing
+      keeper->grad = has_one_owner(step.grad) ? std::move(step.grad) : clone(step.grad);
+    } else if (options.create_graph || keeper->grad.requires_grad()) {
+      keeper->grad = keeper->grad + step.grad;
+    } else {
+      keeper->grad += step.grad;
+    }
+  }
+}
+
+std::vector<Tensor> grad(const Tensor& output, const std::vector<Tensor>& inputs, const GradOptions& options) {
+  Walk walk("grad", output, options);
+  auto unused = [&](std::size_t i) {
+    if (options.allow_unused) return;
+    fail("grad", "the output does not depend on input ", i, ", ", array_of(inputs[i]),
+         ": pass {.allow_unused = true} to get an undefined tensor for it");
+  };
+  std::vector<Walk::Step*> targets;
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    const Entry* entry = state_of(inputs[i], "grad").entry.get();
+    if (!entry) fail("grad", "input ", i, ", ", array_of(inputs[i]), ", wants no gradient: make it with parameter()");
+    targets.push_back(walk.find(entry));
+    if (targets[i]) {
+      targets[i]->target = true;
+    } else {
+      unused(i);
+    }
+  }
+  walk.run();
+
+  std::vector<Tensor> grads(inputs.size());
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    if (targets[i] && targets[i]->grad.defined()) {
+      const Tensor& gradient = targets[i]->grad;
+      grads[i] = has_one_owner(gradient) ? gradient : clone(gradient);  // the caller may write to it
+    } else {
+      unused(i);
+    }
+  }
+  return grads;
+}
+
+NoGrad::NoGrad() : previous_(std::exchange(thread_state().grad_enabled, false)) {}
+NoGrad::~NoGrad() { thread_state().grad_enabled = previous_; }
+bool is_grad_enabled() { return thread_state().grad_enabled; }
+
+}  // namespace mantissa
