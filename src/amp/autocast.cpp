@@ -1,0 +1,105 @@
+#include <algorithm>
+#include <ostream>
+
+#include "policies.h"
+
+namespace mantissa {
+
+using namespace detail;
+using amp::Level;
+
+namespace {
+
+bool lists(const std::vector<std::string>& names, std::string_view name) {
+  return std::ranges::find(names, name) != names.end();
+}
+
+template <class Names>
+std::string comma_separated(const Names& names) {
+  std::string result;
+  for (const auto& name : names) result += text(result.empty() ? "" : ", ", name);
+  return result;
+}
+
+}  // namespace
+
+AutocastPolicy::AutocastPolicy(amp::AutocastOptions options) : options_(std::move(options)) {
+  if (options_.dtype != DType::f16 && options_.dtype != DType::bf16) {
+    fail("Autocast", "the dtype must be f16 or bf16, but is ", options_.dtype);
+  }
+  for (const auto* list : {&options_.allow, &options_.deny}) {
+    for (const std::string& name : *list) {
+      std::vector<std::string_view> known = op_names();
+      if (std::ranges::find(known, name) == known.end()) {
+        std::ranges::sort(known);
+        fail("Autocast", "no op with a class is named \"", name, "\". The names are: ", comma_separated(known));
+      }
+      if (lists(options_.allow, name) && lists(options_.deny, name)) {
+        fail("Autocast", "\"", name, "\" is in both allow and deny");
+      }
+    }
+  }
+}
+
+DType AutocastPolicy::dtype_for(const OpInfo& op, DType widest) const {
+  if (widest == DType::f64 || options_.level == Level::O0 || !options_.enabled) return widest;
+  if (lists(options_.allow, op.name)) return options_.dtype;
+  if (lists(options_.deny, op.name)) return DType::f32;
+  if (op.cast == CastClass::allow) return options_.dtype;
+
+  const bool denied = op.cast == CastClass::deny;
+  switch (options_.level) {
+    case Level::OD: return DType::f32;
+    case Level::O2: return denied && op.reduces ? DType::f32 : options_.promote ? widest : options_.dtype;
+    default: return denied ? DType::f32 : widest;
+  }
+}
+
+namespace amp {
+
+AutocastOptions AutocastState::options() const {
+  const auto* policy = dynamic_cast<const AutocastPolicy*>(policy_.get());
+  return policy ? policy->options() : AutocastOptions{.enabled = false};
+}
+
+bool AutocastState::is_fp64() const { return dynamic_cast<const Fp64Policy*>(policy_.get()) != nullptr; }
+
+AutocastState autocast_state() {
+  const ThreadState& state = thread_state();
+  return AutocastAccess::make(state.policy ? state.policy->shared_from_this() : nullptr, state.default_dtype);
+}
+
+std::string to_string(const AutocastState& state) {
+  if (state.is_fp64()) return "fp64";
+  const AutocastOptions options = state.options();
+  if (!options.enabled) return "autocast off";
+  const char* level = options.level == Level::O0   ? "O0"
+                      : options.level == Level::OD ? "OD"
+                      : options.level == Level::O1 ? "O1"
+                                                   : "O2";
+  std::string result = text("autocast ", options.dtype, " ", level, options.promote ? "" : " without promotion");
+  if (!options.allow.empty()) result += "; allow " + comma_separated(options.allow);
+  if (!options.deny.empty()) result += "; deny " + comma_separated(options.deny);
+  return result;
+}
+
+std::ostream& operator<<(std::ostream& out, const AutocastState& state) { return out << to_string(state); }
+
+Autocast::Autocast(const AutocastOptions& options)
+    : state_(AutocastAccess::make(std::make_shared<AutocastPolicy>(options))) {
+  // Autocast never touches f64, and in fp64 mode everything is f64.
+  if (AutocastState outer = autocast_state(); outer.is_fp64()) state_ = std::move(outer);
+  enter();
+}
+
+void Autocast::enter() {
+  previous_ = autocast_state();
+  AutocastAccess::install(state_);
+}
+
+Autocast::~Autocast() { AutocastAccess::install(previous_); }
+
+Fp64::Fp64() : Autocast(AutocastAccess::fp64()) {}
+
+}  // namespace amp
+}  // namespace mantissa

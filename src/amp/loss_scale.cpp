@@ -1,0 +1,137 @@
+#include "loss_scale.h"
+
+#include <limits>
+
+#include "../autograd/creation.h"
+#include "../autograd/op_scope.h"
+#include "../autograd/ops.h"
+#include "../optim/checks.h"
+#include "../optim/gradients.h"
+#include "../tensor/element.h"
+
+namespace mantissa::detail {
+namespace {
+
+void check(const char* op, const amp::GradScalerOptions& o) {
+  // The scale and its inverse are used in f32.
+  if (!(0x1p-126 <= o.min_scale && o.min_scale <= o.max_scale && o.max_scale <= 0x1p126)) {
+    fail(op, "min_scale ", o.min_scale, " and max_scale ", o.max_scale, " must be in order, and from 2^-126 to 2^126");
+  }
+  if (!(o.min_scale <= o.init_scale && o.init_scale <= o.max_scale)) {
+    fail(op, "the scale ", o.init_scale, " is not between min_scale ", o.min_scale, " and max_scale ", o.max_scale);
+  }
+  if (!(o.growth_factor > 1) || !std::isfinite(o.growth_factor)) {
+    fail(op, "growth_factor must be finite and above 1, but is ", o.growth_factor);
+  }
+  if (!(o.backoff_factor > 0 && o.backoff_factor < 1)) {
+    fail(op, "backoff_factor must be between 0 and 1, but is ", o.backoff_factor);
+  }
+  require_at_least(op, "growth_interval", o.growth_interval, 1);
+  require_at_least(op, "hysteresis", o.hysteresis, 1);
+}
+
+}  // namespace
+
+Tensor both(const Tensor& a, const Tensor& b) { return !a.defined() ? b : !b.defined() ? a : a && b; }
+
+LossScale::LossScale(const amp::GradScalerOptions& options) : options_(options) {
+  check("GradScaler", options);
+  scale_ = full({}, options.init_scale, DType::f64);
+  clean_steps_ = zeros({}, DType::i64);
+  overflows_ = zeros({}, DType::i64);
+}
+
+Tensor LossScale::scaled(const Tensor& loss) {
+  const Scoped policy(thread_state().policy, nullptr);
+  for (const Tensor* state : {&scale_, &clean_steps_, &overflows_})
+    convert_in_place(*state, state->dtype(), loss.device());
+  const DType dtype = compute_type(loss.dtype());
+  return loss.to(dtype) * clone(scale_).to(dtype);  // a copy, because the tape keeps it and the scale moves on
+}
+
+// The norm is taken after the division: with a scale below 1, a finite scaled gradient can overflow here.
+Tensor LossScale::unscale(const std::vector<Tensor>& parameters) const {
+  widen_gradients(parameters);
+  return rescale_gradients("unscale", parameters, 1.0 / scale_);
+}
+
+void LossScale::adjust(const Verdict& verdict) {
+  if (!options_.dynamic) return;
+  // A loss that is not finite is neither: it says nothing about the scale.
+  const Tensor& clean = verdict.apply;
+  const Tensor overflow = verdict.loss_finite && !clean;
+
+  overflows_.copy_(where(clean, 0, overflows_ + overflow));
+  const Tensor run = where(overflow, 0, clean_steps_ + clean);
+  const Tensor grow = run >= options_.growth_interval;
+  const Tensor shrink = overflow && overflows_ >= options_.hysteresis;
+  const Tensor next =
+      where(grow, scale_ * options_.growth_factor, where(shrink, scale_ * options_.backoff_factor, scale_));
+  scale_.copy_(clamp(next, options_.min_scale, options_.max_scale));
+  clean_steps_.copy_(where(grow, 0, run));
+}
+
+bool LossScale::back_off() {
+  const double scale = scale_.item();
+  if (!options_.dynamic || scale <= options_.min_scale) return false;
+  scale_.fill_(std::max(scale * options_.backoff_factor, options_.min_scale));
+  clean_steps_.fill_(0);
+  return true;
+}
+
+StateDict LossScale::state_dict() const {
+  StateDict state{{"scale", clone(scale_)},
+                  {"growth_factor", full({}, options_.growth_factor, DType::f64)},
+                  {"backoff_factor", full({}, options_.backoff_factor, DType::f64)},
+                  {"growth_interval", from_vector(std::vector{options_.growth_interval}, {})},
+                  {"_growth_tracker", clone(clean_steps_)}};
+  if (options_.hysteresis > 1) state.set("_hysteresis_tracker", clone(overflows_));
+  return state;
+}
+
+void LossScale::load_state_dict(const StateDict& state) {
+  const char* op = "load_state_dict";
+  StateDict wanted = state_dict();
+  wanted.erase("_hysteresis_tracker");
+  if (state.contains("_hysteresis_tracker")) wanted.set("_hysteresis_tracker", overflows_);
+  require_same_keys(op, wanted, state);
+
+  auto count = [&](const char* key) {
+    const std::int64_t value = state.contains(key) ? state.at(key).to_vector<std::int64_t>()[0] : 0;
+    require_at_least(op, key, value, 0);
+    return value;
+  };
+  amp::GradScalerOptions options = options_;
+  options.init_scale = state.at("scale").item();
+  options.growth_factor = state.at("growth_factor").item();
+  options.backoff_factor = state.at("backoff_factor").item();
+  options.growth_interval = count("growth_interval");
+  check(op, options);
+  const auto clean_steps = static_cast<double>(count("_growth_tracker"));
+  const auto overflows = static_cast<double>(count("_hysteresis_tracker"));
+
+  options_ = options;
+  scale_.fill_(options.init_scale);
+  clean_steps_.fill_(clean_steps);
+  overflows_.fill_(overflows);
+}
+
+void SkipStreak::count(const char* op, const Verdict& verdict, const Tensor& scale) {
+  constexpr int limit = 100;
+  if (!skips_.defined()) skips_ = zeros({}, DType::i64);
+  convert_in_place(skips_, DType::i64, verdict.apply.device());
+  skips_.copy_(where(verdict.apply, 0, skips_ + 1));
+  if (skips_.item() < limit) return;
+
+  skips_.fill_(0);
+  if (verdict.loss_finite.item() == 0) {
+    fail(op, limit,
+         " steps in a row were skipped, the last because the forward pass gave a loss that is not finite. "
+         "Loss scaling cannot help: check the data and the learning rate, or try a precision with more range");
+  }
+  fail(op, limit, " steps in a row were skipped, the last because the backward pass gave a gradient that is not finite",
+       scale.defined() ? text(" at a loss scale of ", scale.item()) : "",
+       ". Look for a derivative that is infinite, such as that of sqrt at 0, or try a precision with more range");
+}
+
+}  // namespace mantissa::detail

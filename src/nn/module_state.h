@@ -1,0 +1,24 @@
+// What a Module is a handle to.
+#pragma once
+
+#include <functional>
+
+#include "module.h"
+
+namespace mantissa::detail {
+
+struct ModuleState {
+  StateDict parameters;
+  StateDict buffers;
+  std::vector<std::pair<std::string, std::shared_ptr<nn::Module>>> children;
+  bool training = true;
+
+  /// Visits this module and then those inside it, each with the prefix of its paths, such as "blocks.0.".
+  void visit(const std::function<void(const std::string&, ModuleState&)>& visitor, const std::string& prefix = "");
+};
+
+struct ModuleAccess {
+  static ModuleState& state(const nn::Module& module) { return *module.state_; }
+};
+
+}  // namespace mantissa::detail

@@ -1,0 +1,90 @@
+// The step of an optimizer that evaluates the loss itself. Such an optimizer moves the parameters as it goes, so the
+// step is made all or nothing by keeping a copy.
+#include <algorithm>
+#include <limits>
+
+#include "../autograd/ops.h"
+#include "../tensor/thread_state.h"
+#include "masters.h"
+#include "optimizer.h"
+
+namespace mantissa::optim {
+
+using namespace detail;
+
+namespace {
+
+/// Unwinds `update` from a point that is not finite. It is no Error, so that the user's handlers let it pass.
+struct Abandon {};
+
+std::uint64_t total_version(const std::vector<Tensor>& tensors) {
+  std::uint64_t total = 0;
+  for (const Tensor& tensor : tensors) {
+    total += array_of(tensor).storage()->version;
+    total += tensor.grad().defined() ? 1 + array_of(tensor.grad()).storage()->version : 0;
+  }
+  return total;
+}
+
+}  // namespace
+
+double Objective::trial() {
+  last_ = evaluate_();
+  return last_.finite ? last_.loss : std::numeric_limits<double>::infinity();
+}
+
+double Objective::operator()() {
+  const double loss = trial();
+  if (!last_.finite) throw Abandon{};
+  return loss;
+}
+
+void ClosureOptimizer::update() {
+  fail(name_, "evaluates the loss itself, so it needs a closure: call step(closure), or amp::Precision::step");
+}
+
+bool ClosureOptimizer::step_with(const std::function<Evaluation()>& evaluate) {
+  const Scoped modes(thread_state(), {.grad_enabled = false});
+  std::optional<Evaluation> first = evaluate();
+  if (!first->finite) return false;
+
+  MasterView masters(parameters_);
+  masters.show();
+  std::vector<Tensor> weights(parameters_.size());
+  std::ranges::transform(parameters_, weights.begin(), [](const Tensor& p) { return clone(p); });
+  std::vector<State> state = state_;
+  for (State& tensors : state) {
+    for (auto& [name, tensor] : tensors) tensor = clone(tensor);
+  }
+  auto undo = [&] {
+    masters.hide();
+    masters.show();
+    for (std::size_t p = 0; p < weights.size(); ++p) parameters_[p].copy_(weights[p]);
+    masters.hide();
+    state_ = std::move(state);
+  };
+
+  Objective objective([&, untouched = total_version(parameters_)] {
+    const std::optional<Evaluation> known = std::exchange(first, {});
+    if (known && total_version(parameters_) == untouched) return *known;
+    masters.hide();
+    const Evaluation result = evaluate();
+    masters.show();
+    return result;
+  });
+  try {
+    update(objective);
+    masters.hide();
+    if (std::ranges::any_of(parameters_, [](const Tensor& p) { return all(isfinite(p)).item() == 0; })) throw Abandon{};
+  } catch (const Abandon&) {
+    undo();
+    return false;
+  } catch (...) {
+    undo();
+    throw;
+  }
+  count_step({});
+  return true;
+}
+
+}  // namespace mantissa::optim

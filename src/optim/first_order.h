@@ -1,0 +1,88 @@
+#pragma once
+
+#include <array>
+
+#include "optimizer.h"
+
+namespace mantissa::optim {
+
+/// The base of SGD, Adam and AdamW, whose update is one pass over memory and never waits for the device.
+class FusedOptimizer : public Optimizer {
+ private:
+  friend class SGD;
+  friend class Adam;
+  using Optimizer::Optimizer;
+
+  /// A group's rule, as the update kernel takes it.
+  struct Rule {
+    int op;
+    std::array<double, 4> scalars;
+    std::array<const char*, 3> state;  // the names of the two moments and of the step count, where it has them
+  };
+  /// The rule for a group with these settings, which it checks.
+  virtual Rule rule(const GroupOptions& group) const = 0;
+
+  void update() final { update_if({}); }
+  void update_if(const Tensor& apply) final;
+  void check_group(const GroupOptions& options) const final { rule(options); }
+  void check_state(std::size_t parameter, const State& state) const final;
+};
+
+/// Options of `SGD`.
+struct SGDOptions {
+  double lr = 1e-3;
+  double momentum = 0;
+  double weight_decay = 0;  ///< adds this times the weight to the gradient
+  bool nesterov = false;
+};
+
+/// Gradient descent, with momentum: v = momentum v + g, and w -= lr v.
+class SGD : public FusedOptimizer {
+ public:
+  explicit SGD(const std::vector<Tensor>& parameters, const SGDOptions& options = {});
+
+ private:
+  Rule rule(const GroupOptions& group) const final;
+  SGDOptions options_;
+};
+
+/// Options of `Adam`.
+struct AdamOptions {
+  double lr = 1e-3;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double eps = 1e-8;
+  double weight_decay = 0;  ///< adds this times the weight to the gradient
+};
+
+/// Adam (Kingma and Ba, 2015). Its moments are at least f32, whatever the weights are.
+class Adam : public FusedOptimizer {
+ public:
+  explicit Adam(const std::vector<Tensor>& parameters, const AdamOptions& options = {})
+      : Adam(parameters, options, false) {}
+
+ private:
+  friend class AdamW;
+  Adam(const std::vector<Tensor>& parameters, const AdamOptions& options, bool decoupled);
+  Rule rule(const GroupOptions& group) const final;
+  AdamOptions options_;
+  bool decoupled_;
+};
+
+/// Options of `AdamW`.
+struct AdamWOptions {
+  double lr = 1e-3;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double eps = 1e-8;
+  double weight_decay = 1e-2;  ///< each step shrinks the weight by lr times this
+};
+
+/// Adam with decoupled weight decay (Loshchilov and Hutter, 2019).
+class AdamW : public Adam {
+ public:
+  explicit AdamW(const std::vector<Tensor>& parameters, const AdamWOptions& options = {})
+      : Adam(parameters, {options.lr, options.beta1, options.beta2, options.eps, options.weight_decay}, true) {}
+};
+
+}  // namespace mantissa::optim

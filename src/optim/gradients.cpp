@@ -1,0 +1,57 @@
+#include "gradients.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "../autograd/creation.h"
+#include "../autograd/ops.h"
+#include "../autograd/tape.h"
+#include "../tensor/kernels.h"
+#include "../tensor/thread_state.h"
+#include "clip.h"
+
+namespace mantissa {
+
+using namespace detail;
+
+Tensor detail::rescale_gradients(const char* op, const std::vector<Tensor>& parameters, const Tensor& factor) {
+  std::vector<const Array*> arrays;
+  arrays.reserve(parameters.size());
+  for (const Tensor& parameter : parameters) {
+    const Tensor& grad = state_of(parameter, op).grad;
+    // A parameter that is listed twice still has one gradient.
+    if (grad.defined() && std::ranges::find(arrays, &array_of(grad)) == arrays.end()) arrays.push_back(&array_of(grad));
+  }
+  return arrays.empty() ? Tensor() : wrap(rescale(op, arrays, factor.defined() ? &array_of(factor) : nullptr));
+}
+
+void detail::clip_to_norm(const std::vector<Tensor>& parameters, const Tensor& norm, double max_norm) {
+  if (std::isnan(max_norm)) fail("clip_grad_norm", "the limit is NaN");
+  if (max_norm <= 0 || !norm.defined()) return;
+  rescale_gradients("clip_grad_norm", parameters, where(isfinite(norm) && norm > max_norm, max_norm / norm, 1.0));
+}
+
+void detail::widen_gradients(const std::vector<Tensor>& parameters) {
+  for (const Tensor& parameter : parameters) {
+    Tensor& grad = state_of(parameter).grad;
+    if (grad.defined()) grad = grad.to(compute_type(grad.dtype()));
+  }
+}
+
+Tensor optim::clip_grad_norm(const std::vector<Tensor>& parameters, double max_norm) {
+  const Tensor norm = rescale_gradients("clip_grad_norm", parameters);
+  clip_to_norm(parameters, norm, max_norm);
+  return norm.defined() ? norm : zeros({}, DType::f64);
+}
+
+void optim::clip_grad_value(const std::vector<Tensor>& parameters, double limit) {
+  if (std::isnan(limit)) fail("clip_grad_value", "the limit is NaN");
+  if (limit <= 0) return;
+  const Scoped modes(thread_state(), {.grad_enabled = false});
+  for (const Tensor& parameter : parameters) {
+    const Tensor& grad = state_of(parameter, "clip_grad_value").grad;
+    if (grad.defined()) grad.copy_(where(isfinite(grad), clamp(grad, -limit, limit), grad));
+  }
+}
+
+}  // namespace mantissa

@@ -1,0 +1,18 @@
+// Passes over all the gradients of a model.
+#pragma once
+
+#include "../autograd/tensor.h"
+
+namespace mantissa::detail {
+
+/// Multiplies the gradients in place by a 0-d f64 `factor`, if it is defined, and returns their L2 norm in f64. The
+/// norm is finite only if every value is. With no gradients, it is undefined.
+Tensor rescale_gradients(const char* op, const std::vector<Tensor>& parameters, const Tensor& factor = {});
+
+/// Scales gradients whose norm is known down to `max_norm`.
+void clip_to_norm(const std::vector<Tensor>& parameters, const Tensor& norm, double max_norm);
+
+/// Converts gradients that are narrower than f32.
+void widen_gradients(const std::vector<Tensor>& parameters);
+
+}  // namespace mantissa::detail
