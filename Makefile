@@ -129,6 +129,8 @@ peers:
 
 # ---- Lint
 
+CLANG_FORMAT ?= clang-format
+CLANG_TIDY ?= clang-tidy
 CXX_FILES = $(shell find src tests samples bench -name '*.h' -o -name '*.cpp')
 TIDY_STAMPS = $(patsubst %,$(BUILD)/tidy/%.ok,$(filter %.cpp,$(CXX_FILES)))
 TIDY_FLAGS = -std=c++20 -Isrc -Itests -isystem "$$(cat $(DEPS)/doctest.path)" $(ISAS:%=-DMANTISSA_WITH_%) \
@@ -137,14 +139,14 @@ $(BUILD)/tidy/src/tensor/cpu/simd/%: TIDY_FLAGS += $(call simd_flags,$(lastword 
 
 $(BUILD)/tidy/%.ok: % .clang-tidy $(filter %.h,$(CXX_FILES)) | $(DEPS)/eigen.path $(DEPS)/doctest.path
 	$(call say,TIDY)
-	$(Q)clang-tidy --quiet $< -- $(TIDY_FLAGS) 2>$@.log || { cat $@.log; exit 1; }; touch $@
+	$(Q)$(CLANG_TIDY) --quiet $< -- $(TIDY_FLAGS) 2>$@.log || { cat $@.log; exit 1; }; touch $@
 
 lint: $(TIDY_STAMPS) $(SIMD_OBJECTS)
-	$(Q)clang-format --dry-run --Werror $(CXX_FILES)
+	$(Q)$(CLANG_FORMAT) --dry-run --Werror $(CXX_FILES)
 	$(Q)python3 tools/check_structure.py $(SIMD_OBJECTS)
 
 format:
-	$(Q)clang-format -i $(CXX_FILES)
+	$(Q)$(CLANG_FORMAT) -i $(CXX_FILES)
 
 clean:
 	rm -rf $(BUILD)

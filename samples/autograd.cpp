@@ -40,7 +40,8 @@ static void show(const support::Arguments& args) {
 
   std::cout << "5. What each format keeps of 0.1, as sign, exponent and mantissa.\n";
   for (const DType dtype : {DType::f32, DType::f16, DType::bf16, DType::f8e4m3}) {
-    std::printf("   %-7s %-35s = %.10f\n", to_string(dtype).c_str(), format_bits(0.1, dtype).c_str(), full({}, 0.1, dtype).item());
+    std::printf("   %-7s %-35s = %.10f\n", to_string(dtype).c_str(), format_bits(0.1, dtype).c_str(),
+                full({}, 0.1, dtype).item());
   }
 }
 

@@ -23,7 +23,8 @@ static void train(const support::Arguments& args) {
   manual_seed(args.integer("seed"));
 
   const bool generated = args.is_set("generated");
-  const support::ImageData data = generated ? support::generate_images() : support::load_fashion_mnist(args.text("data"));
+  const support::ImageData data =
+      generated ? support::generate_images() : support::load_fashion_mnist(args.text("data"));
   const Tensor centre = mean(data.train.pixels.to(device));
   const Tensor spread = sqrt(var(data.train.pixels.to(device))) + 1e-6;
   auto standardised = [&](const Tensor& pixels) { return (flatten(pixels, 1).to(device) - centre) / spread; };
@@ -41,8 +42,8 @@ static void train(const support::Arguments& args) {
   optim::Adam adam(model.parameters(), {.lr = 1e-3});
   adam.set_schedule(optim::cosine(epochs * batches));
 
-  std::printf("%s, %s, on %s\n", generated ? "GENERATED data (not Fashion-MNIST)" : "Fashion-MNIST", precision.name().c_str(),
-              device.is_cuda() ? to_string(device).c_str() : ("cpu, " + cpu_isa()).c_str());
+  std::printf("%s, %s, on %s\n", generated ? "GENERATED data (not Fashion-MNIST)" : "Fashion-MNIST",
+              precision.name().c_str(), device.is_cuda() ? to_string(device).c_str() : ("cpu, " + cpu_isa()).c_str());
   const support::Stopwatch clock;
   double test_accuracy = 0;
   for (std::int64_t epoch = 1; epoch <= epochs; ++epoch) {
@@ -51,8 +52,8 @@ static void train(const support::Arguments& args) {
       support::Progress progress(label, batches);
       std::int64_t done = 0;
       for (const Tensor& batch : split(randperm(x.size(0), device), batch_size)) {
-        const amp::StepReport report =
-            precision.step(adam, [&] { return cross_entropy(model(index_select(x, 0, batch)), index_select(y, 0, batch)); });
+        const amp::StepReport report = precision.step(
+            adam, [&] { return cross_entropy(model(index_select(x, 0, batch)), index_select(y, 0, batch)); });
         progress.show(++done, report);
       }
     }

@@ -1,8 +1,9 @@
 // Why fp16 needs a loss scale.
 //
-// A network learns a displacement of about a millimetre, measured in metres. Nothing is wrong with that, but the squared
-// error is near 1e-6, and each of 512 items gets a share of its gradient near 1e-9. The smallest f16 is 6e-8, so those
-// gradients round to zero and the network learns nothing. Multiplying the loss by 65536 brings them into range.
+// A network learns a displacement of about a millimetre, measured in metres. Nothing is wrong with that, but the
+// squared error is near 1e-6, and each of 512 items gets a share of its gradient near 1e-9. The smallest f16 is 6e-8,
+// so those gradients round to zero and the network learns nothing. Multiplying the loss by 65536 brings them into
+// range.
 #include <mantissa.h>
 
 #include <cstdio>
@@ -61,13 +62,14 @@ static void compare(const support::Arguments& args) {
 
   if (args.is_set("json")) {
     support::print_json({{"precision", precision.name()}}, {{"seconds", clock.seconds()},
-                                                             {"val_loss", with},
-                                                             {"val_loss_without_scaler", without},
-                                                             {"val_loss_fp32", reference}});
+                                                            {"val_loss", with},
+                                                            {"val_loss_without_scaler", without},
+                                                            {"val_loss_fp32", reference}});
   }
 }
 
 int main(int argc, char** argv) {
-  return support::run(argc, argv, "Trains a network whose fp16 gradients underflow, without a loss scaler and with one.",
+  return support::run(argc, argv,
+                      "Trains a network whose fp16 gradients underflow, without a loss scaler and with one.",
                       support::training_flags("fp16-mixed"), compare);
 }

@@ -59,12 +59,14 @@ std::int64_t Arguments::integer(const std::string& name, std::int64_t least) con
   std::int64_t value = 0;
   const auto [end, error] = std::from_chars(word.data(), word.data() + word.size(), value);
   if (error != std::errc() || end != word.data() + word.size() || value < least) {
-    throw UsageError("--" + name + " needs a whole number from " + std::to_string(least) + ", but got \"" + word + "\"");
+    throw UsageError("--" + name + " needs a whole number from " + std::to_string(least) + ", but got \"" + word +
+                     "\"");
   }
   return value;
 }
 
-int run(int argc, char** argv, const std::string& about, const std::vector<Flag>& flags, void (*sample)(const Arguments&)) {
+int run(int argc, char** argv, const std::string& about, const std::vector<Flag>& flags,
+        void (*sample)(const Arguments&)) {
   const std::string path = argv[0];
   const std::string program = path.substr(path.rfind('/') + 1);
   const std::vector<std::string> words(argv + 1, argv + argc);
@@ -105,7 +107,8 @@ void Progress::show(std::int64_t done, const mantissa::amp::StepReport& report) 
 
 void print_json(const std::map<std::string, std::string>& words, const std::map<std::string, double>& numbers) {
   const char* separator = "{";
-  for (const auto& [key, word] : words) std::printf(R"(%s"%s": "%s")", std::exchange(separator, ", "), key.c_str(), word.c_str());
+  for (const auto& [key, word] : words)
+    std::printf(R"(%s"%s": "%s")", std::exchange(separator, ", "), key.c_str(), word.c_str());
   for (const auto& [key, number] : numbers) {
     std::printf(R"(%s"%s": )", std::exchange(separator, ", "), key.c_str());
     if (std::isfinite(number)) {

@@ -33,7 +33,8 @@ class Arguments {
 };
 
 /// Parses the command line and runs `sample`. Answers --help, and turns an exception into a message and a status.
-int run(int argc, char** argv, const std::string& about, const std::vector<Flag>& flags, void (*sample)(const Arguments&));
+int run(int argc, char** argv, const std::string& about, const std::vector<Flag>& flags,
+        void (*sample)(const Arguments&));
 
 class Stopwatch {
  public:

@@ -19,7 +19,8 @@ class Bits {
   /// The next `count` bits, up to 16, with zeros past the end.
   unsigned peek(int count) const {
     unsigned window = 0;
-    for (std::size_t i = 0; i < 3 && position_ / 8 + i < bytes_.size(); ++i) window |= bytes_[position_ / 8 + i] << 8 * i;
+    for (std::size_t i = 0; i < 3 && position_ / 8 + i < bytes_.size(); ++i)
+      window |= bytes_[position_ / 8 + i] << 8 * i;
     return window >> position_ % 8 & ((1U << count) - 1);
   }
   void skip(std::size_t count) {

@@ -18,7 +18,8 @@ Bytes read_file(const fs::path& path) {
   std::ifstream file(path, std::ios::binary);
   if (!file || !fs::is_regular_file(path)) throw std::runtime_error("it cannot be read");
   Bytes bytes(fs::file_size(path));
-  if (!file.read(reinterpret_cast<char*>(bytes.data()), std::ssize(bytes))) throw std::runtime_error("it cannot be read");
+  if (!file.read(reinterpret_cast<char*>(bytes.data()), std::ssize(bytes)))
+    throw std::runtime_error("it cannot be read");
   return is_gzip(bytes) ? gunzip(bytes, std::size_t{1} << 31) : bytes;
 }
 
@@ -38,8 +39,9 @@ Tensor parse_idx(Bytes bytes, int rank) {
   bytes.erase(bytes.begin(), bytes.begin() + header);
   const auto present = static_cast<double>(bytes.size());
   if (count == 0 || present != count) {
-    throw std::runtime_error(std::string(present < count ? "the file is cut short: " : "") + "its header gives the shape " +
-                             to_string(shape) + ", and " + std::to_string(bytes.size()) + " values follow");
+    throw std::runtime_error(std::string(present < count ? "the file is cut short: " : "") +
+                             "its header gives the shape " + to_string(shape) + ", and " +
+                             std::to_string(bytes.size()) + " values follow");
   }
   return from_vector(bytes, shape);
 }

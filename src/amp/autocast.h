@@ -62,7 +62,7 @@ std::ostream& operator<<(std::ostream& out, const AutocastState& state);
 /// explicit casts. Scopes nest, and an inner one replaces the outer.
 class Autocast {
  public:
-  [[nodiscard]] explicit Autocast(const AutocastOptions& options = {});
+  [[nodiscard]] explicit Autocast(const AutocastOptions& options);
   template <std::same_as<AutocastState> State>  // a template, so that `Autocast scope({})` means the default options
   [[nodiscard]] explicit Autocast(const State& state) : state_(state) {
     enter();

@@ -46,14 +46,15 @@ class Step {
     return report;
   }
 
-  /// The optimizer asks for evaluations, and never learns of the scale. The report is that of the first.
+  /// The optimizer asks for evaluations, and never learns of the scale. The report is that of the first, or of
+  /// the one that spoiled the step.
   amp::StepReport run_many_evaluations(optim::ClosureOptimizer& optimizer) {
     constexpr int most_retries = 24;
     const Array random_state = save_generator();
     std::optional<amp::StepReport> first;
+    amp::StepReport report;  // of the latest evaluation
     const bool applied = OptimizerAccess::step_with(optimizer, [&] {
       const Tensor scale_before = scale_ ? clone(scale_->value()) : Tensor();
-      amp::StepReport report;
       for (int retry = 0;; ++retry) {
         restore_generator(random_state);
         report = evaluate();
@@ -68,9 +69,12 @@ class Step {
       return Evaluation{report.loss(), report.applied(), finfo(loss_dtype_).eps, finfo(precision_.mode.products).eps};
     });
 
-    amp::StepReport report = first.value_or(amp::StepReport());
-    if (report.loss_.defined()) report.applied_ = full_like(report.applied_, applied ? 1 : 0);
-    if (applied && scale_) scale_->adjust({report.loss_finite_, report.applied_});
+    if (applied) {
+      report = first.value_or(report);
+      if (scale_) scale_->adjust({report.loss_finite_, report.applied_});
+    } else if (report.loss_.defined()) {
+      report.applied_ = zeros_like(report.applied_);
+    }
     return report;
   }
 

@@ -53,10 +53,10 @@ struct Draw {
     const RandomBits bits = philox(state[0], state[1] + static_cast<std::uint64_t>(pair));
     double normal[2] = {};
     if (op == RandomOp::normal) {  // Box and Muller's transform
-      const double radius = sqrt(-2 * log(1 - unit_interval(bits.word[0], 53)));
+      const double radius = ::sqrt(-2 * ::log(1 - unit_interval(bits.word[0], 53)));
       const double angle = 6.283185307179586 * unit_interval(bits.word[1], 53);
-      normal[0] = radius * cos(angle);
-      normal[1] = radius * sin(angle);
+      normal[0] = radius * ::cos(angle);
+      normal[1] = radius * ::sin(angle);
     }
     for (int k = 0; k < 2 && 2 * pair + k < count; ++k) {
       const std::int64_t i = 2 * pair + k;

@@ -51,8 +51,12 @@ Wide<S> reduce_range(const Stream& in, int64_t start, int64_t end) {
   for (; start < end; start += block) {
     const int64_t n = smaller(block, end - start);
     const S* values = in.read<S>(start, n, buffer, identity<op, S>());
-    Vec<S> partial = Vec<S>::load(values);
-    for (int64_t i = lanes<S>; i < n; i += lanes<S>) partial = combine<op>(partial, Vec<S>::load(values + i));
+    const Vec<S> none = Vec<S>::all(identity<op, S>());
+    Vec<S> partial = none;
+    for (int64_t i = 0; i < n; i += 4 * lanes<S>) {  // four at a time, as a tree: shorter chains, and less rounding
+      auto at = [&](int k) { return i + k * lanes<S> < n ? Vec<S>::load(values + i + k * lanes<S>) : none; };
+      partial = combine<op>(partial, combine<op>(combine<op>(at(0), at(1)), combine<op>(at(2), at(3))));
+    }
     for (int64_t i = 0; i < smaller(lanes<S>, n); ++i) total = combine_one<op, Wide<S>>(total, partial.v[i]);
   }
   return total;

@@ -1,0 +1,96 @@
+#!/usr/bin/env python3
+"""Print the benchmark table: Mantissa and the installed peers in turn, the best of several rounds for each."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+GEMM_SIZE = 1024
+ROWS = [
+    *(("gemm", precision) for precision in ("fp64", "fp32", "bf16", "fp16")),
+    ("tiny", "fp32"),
+    *(("mlp", precision) for precision in ("fp32", "bf16", "fp16")),
+]
+# Each peer's label, its environment's folder, and its name in peers.py.
+PEERS = [("PyTorch MKL", "mkl", "torch"), ("PyTorch OpenBLAS", "openblas", "torch"), ("JAX", "jax", "jax")]
+HOPELESS = 5  # a peer this many times slower than the fastest is not timed again
+
+
+@dataclass
+class Row:
+    workload: str
+    precision: str
+    ms: float = float("inf")
+    peak_gflops: float = 0
+    peers: dict[str, float] = field(default_factory=dict)
+
+    def cells(self) -> list[str]:
+        cells = [f"{self.workload} {self.precision}", show_time(self.ms), "", "", "", ""]
+        if self.workload == "gemm":
+            gflops = 2 * GEMM_SIZE**3 / self.ms / 1e6
+            cells[2] = f"{gflops:.0f}" + (f" ({gflops / self.peak_gflops:.0%} of peak)" if self.peak_gflops else "")
+        if self.peers:
+            name = min(self.peers, key=lambda peer: self.peers[peer])
+            cells[3:] = [name, show_time(self.peers[name]), f"{self.peers[name] / self.ms:.2f} x"]
+        return cells
+
+
+def show_time(ms: float) -> str:
+    return f"{ms * 1000:.1f} us" if ms < 1 else f"{ms:.2f} ms"
+
+
+def measure(command: list[str]) -> Any:
+    # Settings that hold OpenBLAS to an older CPU would flatter us.
+    env = {key: value for key, value in os.environ.items() if key not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")}
+    result = subprocess.run(command, capture_output=True, text=True, env=env, check=False)
+    if result.returncode != 0:
+        sys.exit(f"{' '.join(command)} failed:\n{result.stderr}")
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+def time_row(row: Row, args: argparse.Namespace) -> None:
+    common = [row.precision, "--threads", str(args.threads), "--seconds", str(args.seconds)]
+    script = str(Path(__file__).with_name("peers.py"))
+    for _ in range(args.rounds):
+        if row.workload == "gemm":
+            row.peak_gflops = max(row.peak_gflops, measure([args.bench, "peak", *common])["gflops"])
+        row.ms = min(row.ms, measure([args.bench, row.workload, *common])["ms"])
+        for label, folder, name in PEERS:
+            python = args.peers / folder / "bin/python"
+            if python.exists() and row.peers.get(label, 0) <= HOPELESS * min(row.peers.values(), default=0):
+                ms = measure([str(python), script, name, row.workload, *common])["ms"]
+                row.peers[label] = min(ms, row.peers.get(label, ms))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--bench", required=True, help="the program built from bench.cpp")
+    parser.add_argument("--peers", type=Path, required=True, help="the folder that `make peers` fills")
+    parser.add_argument("--only", default="", help="run the rows whose name contains this")
+    parser.add_argument("--threads", type=int, default=os.cpu_count())
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=1.0)
+    args = parser.parse_args()
+
+    print(f"Instruction set {measure([args.bench, 'peak', 'fp32'])['isa']}, {args.threads} threads.")
+    if not any((args.peers / folder).exists() for _, folder, _ in PEERS):
+        print("No peers are installed: `make peers` gets them.")
+    layout = "| {:<10} | {:>9} | {:>18} | {:<16} | {:>9} | {:>8} |"
+    print("\n" + layout.format("row", "Mantissa", "GFLOP/s", "fastest peer", "its time", "speed-up"))
+    print("|---|---:|---:|---|---:|---:|")
+    for workload, precision in ROWS:
+        if args.only in f"{workload} {precision}":
+            row = Row(workload, precision)
+            time_row(row, args)
+            print(layout.format(*row.cells()), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+// The op table. Every op is a row, and op_table_test.cpp runs the same checks on all of them.
+#pragma once
+
+#include "reference.h"
+
+/// The dtype of an op's result.
+enum class Gives : std::uint8_t {
+  same,      ///< its inputs'
+  real,      ///< likewise, but f32 for integers
+  floating,  ///< its inputs', and it refuses integers
+  counted,   ///< likewise, but i64 for integers
+  boolean,
+  index,
+};
+
+/// One input: values of the dtype under test, or, if `below` is set, i64 indices below it.
+struct Input {
+  Shape shape;
+  int64_t below = 0;
+};
+using Inputs = std::vector<Input>;
+
+struct BadCall {
+  std::function<void()> call;
+  std::vector<std::string> message;  ///< parts of the error, besides the op's name
+};
+
+struct OpRow {
+  std::string name;  ///< the op's, and after a space what sets this row apart
+  std::function<Tensor(const Tensors&)> op;
+  std::function<Reference(const References&)> reference;
+  std::vector<Inputs> cases;  ///< the last is large enough for threads; the others include odd and empty shapes
+  Gives gives = Gives::same;
+  std::vector<BadCall> bad = {};
+  double low = -3;
+  double high = 3;
+};
+
+const std::vector<OpRow>& op_table();
+
+// Its parts.
+void add_elementwise_rows(std::vector<OpRow>& table);
+void add_reduction_rows(std::vector<OpRow>& table);
+void add_layout_rows(std::vector<OpRow>& table);
+void add_product_and_loss_rows(std::vector<OpRow>& table);
+
+// Shorthands for rows. `x` holds the inputs.
+#define OP(...) [=](const Tensors& x) { return __VA_ARGS__; }
+#define IS(...) [=](const References& x) { return __VA_ARGS__; }
+#define AT(shape, ...) IS(tabulate(shape, [&]([[maybe_unused]] const Index& i) -> double { return __VA_ARGS__; }))
+#define BAD(call, ...)                     \
+  BadCall {                                \
+    [=] { (void)(call); }, { __VA_ARGS__ } \
+  }
+
+/// Cases with one input each.
+inline std::vector<Inputs> each(const std::vector<Shape>& shapes) {
+  std::vector<Inputs> cases(shapes.size());
+  for (std::size_t i = 0; i < shapes.size(); ++i) cases[i] = {{shapes[i]}};
+  return cases;
+}
+
+inline Input in(const Shape& shape, int64_t below = 0) { return {shape, below}; }

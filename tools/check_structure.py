@@ -1,0 +1,66 @@
+#!/usr/bin/env python3
+"""Check the rules that a compiler cannot: which way includes point, that every op is in the test table, and that no
+object built for one instruction set could lend its code to another. Usage: check_structure.py SIMD_OBJECT..."""
+
+from __future__ import annotations
+
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+SRC = Path("src").resolve()
+# What each folder of src/ may include, besides itself.
+BELOW = {
+    "tensor": set(),
+    "autograd": {"tensor"},
+    "nn": {"tensor", "autograd"},
+    "optim": {"tensor", "autograd"},
+    "amp": {"tensor", "autograd", "nn", "optim"},
+}
+# Third-party headers, and the one folder that may include each.
+CONFINED = {r"(unsupported/)?Eigen/": "tensor/cpu/simd", r"omp\.h": "tensor/cpu", r"cuda|cublas": "cuda"}
+
+
+def include_problems() -> Iterator[str]:
+    for path in sorted(p for p in SRC.glob("*/**/*") if p.is_file()):
+        name = path.relative_to(SRC)
+        for bracket, header in re.findall(r'^#include ([<"])(.*?)[>"]', path.read_text(), re.MULTILINE):
+            if bracket == '"':
+                target = (path.parent / header).resolve().relative_to(SRC)
+                if target.parts[0] not in BELOW[name.parts[0]] | {name.parts[0]}:
+                    yield f"src/{name} includes src/{target}, which is not below it"
+            else:
+                for pattern, home in CONFINED.items():
+                    if re.match(pattern, header) and not name.is_relative_to(home):
+                        yield f"src/{name} includes <{header}>, which belongs in src/{home}"
+
+
+def untested_ops() -> Iterator[str]:
+    rows = "".join(path.read_text() for path in Path("tests/autograd").glob("*_rows.cpp"))
+    for op in re.findall(r"^(?:Tensor|TopK|std::vector<Tensor>) (\w+)\(", (SRC / "autograd/ops.h").read_text(), re.M):
+        if not re.search(rf'(?:"|[A-Z]\(){op}[", )]', rows):
+            yield f"{op} has no row in the op table"
+
+
+def shared_symbols(objects: list[str]) -> Iterator[str]:
+    """The linker keeps one copy of each weak function, so each must carry its instruction set in its name."""
+    for path in objects:
+        isa = Path(path).suffixes[-2][1:]
+        if isa == "baseline":
+            continue
+        for line in subprocess.run(["nm", "-C", path], capture_output=True, text=True, check=True).stdout.splitlines():
+            kind, symbol = line[17], line[19:]
+            if kind == "W" and f"{isa}::" not in symbol and symbol != "__clang_call_terminate":
+                yield f"{path} has the weak symbol {symbol}"
+
+
+def main() -> None:
+    problems = [*include_problems(), *untested_ops(), *shared_symbols(sys.argv[1:])]
+    if problems:
+        sys.exit("\n".join(problems))
+
+
+if __name__ == "__main__":
+    main()
