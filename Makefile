@@ -33,7 +33,7 @@ SANITIZE_FLAGS := $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=
 
 # Without contraction, a * b + c rounds the same way wherever it is written. Kernels ask for FMA by name.
 FLAGS := -std=c++20 $(OPT) -fPIC -fno-semantic-interposition -ffp-contract=off -fopenmp-simd $(THREAD_FLAGS) \
-  -Wall -Wextra -Wshadow $(if $(WERROR),-Werror) $(SANITIZE_FLAGS) $(if $(SANITIZE),-DMANTISSA_EXACT_BUFFERS) \
+  -Wall -Wextra -Wshadow $(if $(WERROR),-Werror) $(SANITIZE_FLAGS) $(if $(findstring address,$(SANITIZE)),-DMANTISSA_EXACT_BUFFERS) \
   $(ISAS:%=-DMANTISSA_WITH_%) $(CXXFLAGS)
 LIBS := $(THREAD_FLAGS) $(SANITIZE_FLAGS) $(LDFLAGS)
 # GCC 12 warns about the deliberately undefined values in its own AVX-512 headers.
@@ -41,9 +41,30 @@ AVX512_QUIET := $(if $(findstring clang,$(shell $(CXX) --version)),,-Wno-uniniti
 simd_flags = $(ISA_FLAGS_$(1)) -DMANTISSA_SIMD=$(1) -DEigen=mantissa_eigen_$(1) -DNDEBUG \
   -isystem "$$(cat $(DEPS)/eigen.path)" -Wno-ignored-attributes $(if $(filter avx512,$(1)),$(AVX512_QUIET))
 
+# CUDA is built where both nvcc and a driver are present. CUDA=emulated is for tests only: see docs/cuda.md.
+NVCC ?= $(or $(shell command -v nvcc),$(wildcard /usr/local/cuda/bin/nvcc))
+CUDA ?= $(if $(and $(NVCC),$(wildcard /proc/driver/nvidia/version /dev/nvidiactl /usr/lib/wsl/lib/libcuda.so.1)),1,0)
+ifneq ($(CUDA),0)
+ifeq ($(shell command -v '$(NVCC)'),)
+$(error CUDA=$(CUDA) needs the CUDA Toolkit, but nvcc was not found: put it on PATH, or set NVCC)
+endif
+CUDA_HOME ?= $(realpath $(dir $(realpath $(shell command -v $(NVCC))))..)
+CUDA_LIB ?= $(patsubst %/,%,$(dir $(firstword $(wildcard $(CUDA_HOME:%=%/lib64/libcudart_static.a) \
+  $(CUDA_HOME)/lib/libcudart_static.a $(CUDA_HOME)/lib/*/libcudart_static.a))))
+CUDA_INCLUDE := $(filter-out /usr/include,$(wildcard $(CUDA_HOME)/include $(CUDA_HOME)/targets/*/include))
+CUDA_FLAGS := $(CUDA_INCLUDE:%=-isystem %) -DMANTISSA_CUDA_LIB='"$(CUDA_LIB)"'
+CUDA_ARCHS ?= 75 80 89 90
+LIBS += -L$(CUDA_LIB) $(if $(filter 1,$(CUDA)),-lcudart_static -lrt) -ldl
+endif
+NVCC_FLAGS := -std=c++20 -O2 -ccbin $(CXX) --fmad=false --expt-relaxed-constexpr -Xptxas -v \
+  -Xcompiler -fPIC,-ffp-contract=off,-Wall,-Wextra $(if $(WERROR),-Werror all-warnings) \
+  $(foreach arch,$(CUDA_ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch)) \
+  -gencode arch=compute_$(lastword $(CUDA_ARCHS)),code=compute_$(lastword $(CUDA_ARCHS))
+
 # Objects depend on this file, which is rewritten only when the compiler or its flags change.
 STAMP := $(BUILD)/flags
-$(shell mkdir -p $(BUILD); echo '$(CXX) $(FLAGS) $(LIBS)' | cmp -s - $(STAMP) || echo '$(CXX) $(FLAGS) $(LIBS)' >$(STAMP))
+SETTINGS := $(CXX) $(FLAGS) $(LIBS) $(CUDA) $(CUDA_ARCHS)
+$(shell mkdir -p $(BUILD); echo '$(SETTINGS)' | cmp -s - $(STAMP) || echo '$(SETTINGS)' >$(STAMP))
 
 say = @mkdir -p $(@D) && echo "  $(1) $@"
 Q := $(if $(V),,@)
@@ -51,12 +72,14 @@ Q := $(if $(V),,@)
 # ---- The library
 
 SIMD_SOURCES := $(wildcard src/tensor/cpu/simd/*.cpp)
-SOURCES := $(wildcard src/*/*.cpp src/tensor/cpu/*.cpp)
+CUDA_SOURCES := $(filter-out %/absent.cpp,$(wildcard src/cuda/*.cu src/cuda/*.cpp))
+SOURCES := $(if $(filter 0,$(CUDA)),src/cuda/absent.cpp,$(CUDA_SOURCES)) \
+  $(filter-out src/cuda/%,$(wildcard src/*/*.cpp src/tensor/cpu/*.cpp))
 SIMD_OBJECTS := $(foreach isa,$(ISAS),$(SIMD_SOURCES:src/tensor/cpu/simd/%.cpp=$(BUILD)/obj/simd/%.$(isa).o))
-OBJECTS := $(SIMD_OBJECTS) $(SOURCES:%.cpp=$(BUILD)/obj/%.o)
+OBJECTS := $(SIMD_OBJECTS) $(patsubst %,$(BUILD)/obj/%.o,$(basename $(SOURCES)))
 LIBRARY := $(BUILD)/libmantissa.a
 
-.PHONY: all samples test test-sanitized bench peers lint format clean
+.PHONY: all samples test test-sanitized test-cuda-emulated gpu-check bench bench-lbfgs peers lint format clean
 all: $(LIBRARY) $(BUILD)/mantissa.pc
 
 $(LIBRARY): $(OBJECTS)
@@ -73,6 +96,19 @@ $(DEPS)/%.path:
 $(BUILD)/obj/%.o: %.cpp $(STAMP)
 	$(call say,CXX)
 	$(Q)$(CXX) $(FLAGS) $(EXTRA) -MMD -MP -c $< -o $@
+
+$(BUILD)/obj/src/cuda/%.o: EXTRA = $(CUDA_FLAGS)
+ifeq ($(CUDA),emulated)
+$(BUILD)/obj/%.o: %.cu $(STAMP)
+	$(call say,CXX)
+	$(Q)$(CXX) $(FLAGS) $(EXTRA) -Wno-unknown-pragmas -fno-strict-aliasing -include tests/cuda/emulator/device.h -MMD -MP \
+	  -x c++ -c $< -o $@
+else
+# The compiler's report of each kernel's registers and spills goes beside its object.
+$(BUILD)/obj/%.o: %.cu $(STAMP)
+	$(call say,NVCC)
+	$(Q)$(NVCC) $(NVCC_FLAGS) -MMD -MP -c $< -o $@ 2>$(@:.o=.report) || { grep -v '^ptxas info' $(@:.o=.report); exit 1; }
+endif
 
 define simd_rule
 $(BUILD)/obj/simd/%.$(1).o: src/tensor/cpu/simd/%.cpp $(STAMP) | $(DEPS)/eigen.path
@@ -100,8 +136,13 @@ samples: all $(SAMPLES)
 
 # ---- Tests
 
-TEST_OBJECTS := $(patsubst %.cpp,$(BUILD)/obj/%.o,$(wildcard tests/*.cpp tests/*/*.cpp))
-$(TEST_OBJECTS): EXTRA = -O0 -Isrc -Itests -isystem "$$(cat $(DEPS)/doctest.path)" -DMANTISSA_TESTS='"$(abspath tests)"'
+# Tests of any GPU are in tests/cuda. Those that need the emulator, and the emulator itself, are below it.
+TEST_SOURCES := $(filter-out $(if $(filter 0,$(CUDA)),tests/cuda/%),$(wildcard tests/*.cpp tests/*/*.cpp)) \
+  $(if $(filter emulated,$(CUDA)),$(wildcard tests/cuda/emulator/*.cpp tests/cuda/emulator/*.cu))
+TEST_OBJECTS := $(patsubst %,$(BUILD)/obj/%.o,$(basename $(TEST_SOURCES)))
+$(TEST_OBJECTS): EXTRA = $(if $(findstring /emulator/,$@),,-O0) -Isrc -Itests -isystem "$$(cat $(DEPS)/doctest.path)" \
+  -DMANTISSA_TESTS='"$(abspath tests)"' $(CUDA_FLAGS)
+$(BUILD)/tests: LIBS += $(if $(filter 0,$(CUDA)),,-lcublasLt -Wl,-rpath,$(CUDA_LIB))
 $(TEST_OBJECTS): | $(DEPS)/doctest.path
 
 $(BUILD)/tests: $(TEST_OBJECTS) $(SUPPORT) $(LIBRARY)
@@ -110,10 +151,22 @@ $(BUILD)/tests: $(TEST_OBJECTS) $(SUPPORT) $(LIBRARY)
 test: all $(BUILD)/tests $(SAMPLES)
 	@CXX='$(CXX)' tests/run $(BUILD)
 
+SECONDARY := ISAS=$(if $(filter avx2,$(ISAS)),avx2,baseline)
+SANITIZED := $(SECONDARY) OPT='-Og -g1' SANITIZE=address,undefined,float-cast-overflow
+
 test-sanitized:
-	$(Q)$(MAKE) BUILD=$(BUILD)/sanitized ISAS=$(if $(filter avx2,$(ISAS)),avx2,baseline) OPT='-Og -g1' \
-	  SANITIZE=address,undefined,float-cast-overflow $(BUILD)/sanitized/tests
+	$(Q)$(MAKE) BUILD=$(BUILD)/sanitized CUDA=0 $(SANITIZED) $(BUILD)/sanitized/tests
 	$(BUILD)/sanitized/tests
+
+# A GPU faults on a misaligned access, so even the quick form checks for those. ASAN=1 adds the other sanitizers.
+EMULATED := $(BUILD)/emulated$(if $(ASAN),-sanitized)
+test-cuda-emulated:
+	$(Q)$(MAKE) BUILD=$(EMULATED) CUDA=emulated $(if $(ASAN),$(SANITIZED),$(SECONDARY) OPT=-O1 SANITIZE=alignment) \
+	  $(EMULATED)/tests
+	$(EMULATED)/tests
+
+gpu-check:
+	@MAKE='$(MAKE)' NVCC='$(NVCC)' tools/gpu-check $(BUILD)/gpu $(PEERS)
 
 # ---- Benchmarks
 
@@ -124,6 +177,13 @@ $(BUILD)/bench: $(patsubst %.cpp,$(BUILD)/obj/%.o,$(wildcard bench/*.cpp)) $(LIB
 bench: $(BUILD)/bench
 	@python3 bench/run.py --bench $< --peers $(PEERS) $(BENCH)
 
+$(BUILD)/lbfgs-problems.so: LIBS += -shared
+$(BUILD)/lbfgs-problems.so: $(BUILD)/obj/bench/lbfgs/problems.o $(LIBRARY)
+	$(link)
+
+bench-lbfgs: $(BUILD)/lbfgs-problems.so
+	@$(PEERS)/mkl/bin/python bench/lbfgs/compare.py $<
+
 peers:
 	bench/install-peers $(PEERS)
 
@@ -131,7 +191,7 @@ peers:
 
 CLANG_FORMAT ?= clang-format
 CLANG_TIDY ?= clang-tidy
-CXX_FILES = $(shell find src tests samples bench -name '*.h' -o -name '*.cpp')
+CXX_FILES = $(shell find src tests samples bench -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 TIDY_STAMPS = $(patsubst %,$(BUILD)/tidy/%.ok,$(filter %.cpp,$(CXX_FILES)))
 TIDY_FLAGS = -std=c++20 -Isrc -Itests -isystem "$$(cat $(DEPS)/doctest.path)" $(ISAS:%=-DMANTISSA_WITH_%) \
   -DMANTISSA_DEPS='""' -DMANTISSA_TESTS='""' -fopenmp-simd

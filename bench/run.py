@@ -55,17 +55,26 @@ def measure(command: list[str]) -> Any:
     return json.loads(result.stdout.splitlines()[-1])
 
 
-def time_row(row: Row, args: argparse.Namespace) -> None:
-    common = [row.precision, "--threads", str(args.threads), "--seconds", str(args.seconds)]
+def find_peers(args: argparse.Namespace) -> list[tuple[str, str, str]]:
+    """Each installed peer's label, Python, and name in peers.py. On a GPU, that is this Python's PyTorch."""
+    if args.device == "cpu":
+        found = [(label, args.peers / folder / "bin/python", name) for label, folder, name in PEERS]
+        return [(label, str(python), name) for label, python, name in found if python.exists()]
+    probe = [sys.executable, "-c", "import torch; assert torch.cuda.is_available()"]
+    has_torch = subprocess.run(probe, capture_output=True, check=False).returncode == 0
+    return [("PyTorch", sys.executable, "torch")] if has_torch else []
+
+
+def time_row(row: Row, peers: list[tuple[str, str, str]], args: argparse.Namespace) -> None:
+    common = [row.precision, "--device", args.device, "--threads", str(args.threads), "--seconds", str(args.seconds)]
     script = str(Path(__file__).with_name("peers.py"))
     for _ in range(args.rounds):
-        if row.workload == "gemm":
+        if row.workload == "gemm" and args.device == "cpu":
             row.peak_gflops = max(row.peak_gflops, measure([args.bench, "peak", *common])["gflops"])
         row.ms = min(row.ms, measure([args.bench, row.workload, *common])["ms"])
-        for label, folder, name in PEERS:
-            python = args.peers / folder / "bin/python"
-            if python.exists() and row.peers.get(label, 0) <= HOPELESS * min(row.peers.values(), default=0):
-                ms = measure([str(python), script, name, row.workload, *common])["ms"]
+        for label, python, name in peers:
+            if row.peers.get(label, 0) <= HOPELESS * min(row.peers.values(), default=0):
+                ms = measure([python, script, name, row.workload, *common])["ms"]
                 row.peers[label] = min(ms, row.peers.get(label, ms))
 
 
@@ -74,21 +83,26 @@ def main() -> None:
     parser.add_argument("--bench", required=True, help="the program built from bench.cpp")
     parser.add_argument("--peers", type=Path, required=True, help="the folder that `make peers` fills")
     parser.add_argument("--only", default="", help="run the rows whose name contains this")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=1.0)
     args = parser.parse_args()
 
-    print(f"Instruction set {measure([args.bench, 'peak', 'fp32'])['isa']}, {args.threads} threads.")
-    if not any((args.peers / folder).exists() for _, folder, _ in PEERS):
-        print("No peers are installed: `make peers` gets them.")
+    print(f"On {args.device}. Instruction set {measure([args.bench, 'peak', 'fp32'])['isa']}, {args.threads} threads.")
+    peers = find_peers(args)
+    if not peers:
+        print(
+            "No peers are installed.",
+            "`make peers` gets them." if args.device == "cpu" else "They need PyTorch with CUDA.",
+        )
     layout = "| {:<10} | {:>9} | {:>18} | {:<16} | {:>9} | {:>8} |"
     print("\n" + layout.format("row", "Mantissa", "GFLOP/s", "fastest peer", "its time", "speed-up"))
     print("|---|---:|---:|---|---:|---:|")
     for workload, precision in ROWS:
         if args.only in f"{workload} {precision}":
             row = Row(workload, precision)
-            time_row(row, args)
+            time_row(row, peers, args)
             print(layout.format(*row.cells()), flush=True)
 
 

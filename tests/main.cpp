@@ -10,10 +10,12 @@ namespace {
 /// Ends the run with one line of counts, which tests/run adds up.
 struct Summary : doctest::ConsoleReporter {
   using ConsoleReporter::ConsoleReporter;
+  int skipped = 0;
   void test_run_start() override {}
+  void test_case_skipped(const doctest::TestCaseData& test) override { skipped += test.m_skip ? 1 : 0; }
   void test_run_end(const doctest::TestRunStats& stats) override {
     s << stats.numTestCasesPassingFilters - stats.numTestCasesFailed << " passed, " << stats.numTestCasesFailed
-      << " failed\n";
+      << " failed, " << skipped << " skipped\n";
   }
 };
 

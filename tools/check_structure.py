@@ -14,6 +14,7 @@ SRC = Path("src").resolve()
 # What each folder of src/ may include, besides itself.
 BELOW = {
     "tensor": set(),
+    "cuda": {"tensor"},
     "autograd": {"tensor"},
     "nn": {"tensor", "autograd"},
     "optim": {"tensor", "autograd"},

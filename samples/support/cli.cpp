@@ -28,10 +28,11 @@ void print_help(const std::string& program, const std::string& about, const std:
 }  // namespace
 
 std::vector<Flag> training_flags(const std::string& default_precision, const std::vector<Flag>& own) {
-  std::vector<Flag> flags = {{"precision", default_precision, "fp64, fp32, fp16-mixed, bf16-mixed, ..."},
-                             {"device", "cpu", "cpu, cuda or cuda:N"},
-                             {"seed", "0", "seeds the random numbers"},
-                             {"json", "", "end with the result as one line of JSON", true}};
+  std::vector<Flag> flags = {
+      {"precision", default_precision, "fp64, fp32, tf32, fp16-mixed, bf16-mixed, fp16-true, bf16-true or fp8-mixed"},
+      {"device", "cpu", "cpu, cuda or cuda:N"},
+      {"seed", "0", "seeds the random numbers"},
+      {"json", "", "end with the result as one line of JSON", true}};
   flags.insert(flags.end(), own.begin(), own.end());
   return flags;
 }

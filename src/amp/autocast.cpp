@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <ostream>
 
+#include "fp8.h"
 #include "policies.h"
 
 namespace mantissa {
@@ -23,7 +24,8 @@ std::string comma_separated(const Names& names) {
 
 }  // namespace
 
-AutocastPolicy::AutocastPolicy(amp::AutocastOptions options) : options_(std::move(options)) {
+AutocastPolicy::AutocastPolicy(amp::AutocastOptions options, std::shared_ptr<Fp8State> fp8)
+    : options_(std::move(options)), fp8_(std::move(fp8)) {
   if (options_.dtype != DType::f16 && options_.dtype != DType::bf16) {
     fail("Autocast", "the dtype must be f16 or bf16, but is ", options_.dtype);
   }
@@ -55,6 +57,10 @@ DType AutocastPolicy::dtype_for(const OpInfo& op, DType widest) const {
   }
 }
 
+std::shared_ptr<Quantizer> AutocastPolicy::quantizer(const Tensor& weight, DType dtype) const {
+  return fp8_ && dtype == options_.dtype ? fp8_->quantizer(weight) : nullptr;
+}
+
 namespace amp {
 
 AutocastOptions AutocastState::options() const {
@@ -62,15 +68,15 @@ AutocastOptions AutocastState::options() const {
   return policy ? policy->options() : AutocastOptions{.enabled = false};
 }
 
-bool AutocastState::is_fp64() const { return dynamic_cast<const Fp64Policy*>(policy_.get()) != nullptr; }
+bool AutocastState::is_fp64() const { return default_dtype_ == DType::f64; }
 
-AutocastState autocast_state() {
-  const ThreadState& state = thread_state();
-  return AutocastAccess::make(state.policy ? state.policy->shared_from_this() : nullptr, state.default_dtype);
-}
+AutocastState autocast_state() { return AutocastAccess::make(current_policy(), thread_state().default_dtype); }
 
 std::string to_string(const AutocastState& state) {
   if (state.is_fp64()) return "fp64";
+  const Policy* policy = AutocastAccess::policy(state);
+  if (const auto* fixed = dynamic_cast<const FixedPolicy*>(policy)) return text("pinned to ", fixed->dtype());
+  if (dynamic_cast<const Tf32Policy*>(policy)) return "tf32";
   const AutocastOptions options = state.options();
   if (!options.enabled) return "autocast off";
   const char* level = options.level == Level::O0   ? "O0"
@@ -78,6 +84,7 @@ std::string to_string(const AutocastState& state) {
                       : options.level == Level::O1 ? "O1"
                                                    : "O2";
   std::string result = text("autocast ", options.dtype, " ", level, options.promote ? "" : " without promotion");
+  if (static_cast<const AutocastPolicy*>(policy)->has_fp8()) result += "; linear in FP8";
   if (!options.allow.empty()) result += "; allow " + comma_separated(options.allow);
   if (!options.deny.empty()) result += "; deny " + comma_separated(options.deny);
   return result;

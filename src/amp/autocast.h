@@ -40,7 +40,7 @@ class AutocastState {
  public:
   /// Autocast off.
   AutocastState() = default;
-  /// The options in force. `enabled` is false outside any scope, and in fp64 mode.
+  /// The options in force. `enabled` is false outside any scope, in fp64 and tf32, and in a pinned module.
   AutocastOptions options() const;
   /// Whether this is fp64 mode.
   bool is_fp64() const;

@@ -7,7 +7,7 @@
 #include "../autograd/ops.h"
 #include "../optim/checks.h"
 #include "../optim/gradients.h"
-#include "../tensor/element.h"
+#include "../tensor/kernels.h"
 
 namespace mantissa::detail {
 namespace {
@@ -31,8 +31,6 @@ void check(const char* op, const amp::GradScalerOptions& o) {
 }
 
 }  // namespace
-
-Tensor both(const Tensor& a, const Tensor& b) { return !a.defined() ? b : !b.defined() ? a : a && b; }
 
 LossScale::LossScale(const amp::GradScalerOptions& options) : options_(options) {
   check("GradScaler", options);
@@ -116,22 +114,19 @@ void LossScale::load_state_dict(const StateDict& state) {
   overflows_.fill_(overflows);
 }
 
-void SkipStreak::count(const char* op, const Verdict& verdict, const Tensor& scale) {
-  constexpr int limit = 100;
+void SkipStreak::count(const char* op, const Verdict& verdict) {
   if (!skips_.defined()) skips_ = zeros({}, DType::i64);
   convert_in_place(skips_, DType::i64, verdict.apply.device());
-  skips_.copy_(where(verdict.apply, 0, skips_ + 1));
-  if (skips_.item() < limit) return;
+  const Tensor skips = where(verdict.apply, 0, skips_ + 1);
+  const Tensor hopeful = skips < 100;
+  skips_.copy_(where(hopeful, skips, 0));
 
-  skips_.fill_(0);
-  if (verdict.loss_finite.item() == 0) {
-    fail(op, limit,
-         " steps in a row were skipped, the last because the forward pass gave a loss that is not finite. "
-         "Loss scaling cannot help: check the data and the learning rate, or try a precision with more range");
-  }
-  fail(op, limit, " steps in a row were skipped, the last because the backward pass gave a gradient that is not finite",
-       scale.defined() ? text(" at a loss scale of ", scale.item()) : "",
-       ". Look for a derivative that is infinite, such as that of sqrt at 0, or try a precision with more range");
+  require(op, array_of(hopeful || verdict.loss_finite),
+          "100 steps in a row were skipped, the last because the forward pass gave a loss that is not finite. "
+          "Loss scaling cannot help: check the data and the learning rate, or try a precision with more range");
+  require(op, array_of(hopeful),
+          "100 steps in a row were skipped, the last because the backward pass gave a gradient that is not finite. "
+          "Look for a derivative that is infinite, such as that of sqrt at 0, or try a precision with more range");
 }
 
 }  // namespace mantissa::detail

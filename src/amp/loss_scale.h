@@ -6,9 +6,6 @@
 
 namespace mantissa::detail {
 
-/// a && b, where an undefined tensor is true.
-Tensor both(const Tensor& a, const Tensor& b);
-
 /// What went wrong in a step, if anything.
 struct Verdict {
   Tensor loss_finite = {};
@@ -42,8 +39,8 @@ class LossScale {
 /// Turns a run that has stopped learning into an error.
 class SkipStreak {
  public:
-  /// Counts a step, and throws if it is the 100th in a row to be skipped. `scale` may be undefined.
-  void count(const char* op, const Verdict& verdict, const Tensor& scale);
+  /// Counts a step, and fails if it is the 100th in a row to be skipped.
+  void count(const char* op, const Verdict& verdict);
 
  private:
   Tensor skips_;

@@ -6,20 +6,26 @@
 
 namespace mantissa::detail {
 
+class Fp8State;
+
 class AutocastPolicy final : public Policy {
  public:
-  /// Checks the options.
-  explicit AutocastPolicy(amp::AutocastOptions options);
+  /// Checks the options. With `fp8`, linear layers that would run in 16 bits run in 8.
+  explicit AutocastPolicy(amp::AutocastOptions options, std::shared_ptr<Fp8State> fp8 = {});
   DType dtype_for(const OpInfo& op, DType widest) const override;
+  std::shared_ptr<Quantizer> quantizer(const Tensor& weight, DType dtype) const override;
   const amp::AutocastOptions& options() const { return options_; }
+  bool has_fp8() const { return fp8_ != nullptr; }
 
  private:
   amp::AutocastOptions options_;
+  std::shared_ptr<Fp8State> fp8_;
 };
 
-class Fp64Policy final : public Policy {
+class Tf32Policy final : public Policy {
  public:
-  DType dtype_for(const OpInfo& /*op*/, DType /*widest*/) const override { return DType::f64; }
+  DType dtype_for(const OpInfo& /*op*/, DType widest) const override { return widest; }
+  ProductOp f32_products() const override { return ProductOp::tf32; }
 };
 
 struct AutocastAccess {
@@ -29,8 +35,9 @@ struct AutocastAccess {
     state.default_dtype_ = default_dtype;
     return state;
   }
-  static amp::AutocastState fp64() { return make(std::make_shared<Fp64Policy>(), DType::f64); }
+  static amp::AutocastState fp64() { return make(std::make_shared<FixedPolicy>(DType::f64), DType::f64); }
 
+  static const Policy* policy(const amp::AutocastState& state) { return state.policy_.get(); }
   static void install(const amp::AutocastState& state) {
     thread_state().policy = state.policy_.get();
     thread_state().default_dtype = state.default_dtype_;

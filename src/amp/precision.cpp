@@ -1,27 +1,36 @@
-// The modes, and what a Precision does outside a step.
+// The modes, and a Precision's own state.
 #include <algorithm>
 #include <cctype>
 
 #include "policies.h"
 #include "precision_state.h"
 
-namespace mantissa::amp {
+namespace mantissa {
 
 using namespace detail;
 
 namespace {
 
-const Mode& find_mode(const std::string& name) {
-  static const std::vector<Mode> modes = {
-      {"fp64", {"64", "64-true"}, DType::f64, DType::f64},
-      {"fp32", {"32", "32-true"}, DType::f32, DType::f32},
-      {"fp16-mixed", {"16", "fp16", "16-mixed", "amp_fp16"}, DType::f32, DType::f16},
-      {"bf16-mixed", {"bf16", "amp_bf16"}, DType::f32, DType::bf16},
+const std::vector<Mode>& modes() {
+  using enum DType;
+  static const std::vector<Mode> table = {
+      {"fp64", {"64", "64-true"}, f64, f64, Feature::none},
+      {"fp32", {"32", "32-true"}, f32, f32, Feature::none},
+      {"tf32", {}, f32, f32, Feature::tf32},
+      {"fp16-mixed", {"16", "fp16", "16-mixed", "amp_fp16"}, f32, f16, Feature::none},
+      {"bf16-mixed", {"bf16", "amp_bf16"}, f32, bf16, Feature::bf16},
+      {"fp16-true", {"16-true"}, f16, f16, Feature::none},
+      {"bf16-true", {}, bf16, bf16, Feature::bf16},
+      {"fp8-mixed", {"fp8", "amp_fp8"}, f32, bf16, Feature::fp8},
   };
+  return table;
+}
+
+const Mode& find_mode(const std::string& name) {
   std::string lower = name;
   for (char& c : lower) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
   std::string names;
-  for (const Mode& mode : modes) {
+  for (const Mode& mode : modes()) {
     if (mode.name == lower || std::ranges::count(mode.aliases, lower) > 0) return mode;
     names += text(names.empty() ? "" : ", ", mode.name);
     for (const std::string& alias : mode.aliases) names += text(&alias == mode.aliases.data() ? " (" : ", ", alias);
@@ -32,53 +41,86 @@ const Mode& find_mode(const std::string& name) {
 
 }  // namespace
 
-Precision::Precision(const std::string& name, const PrecisionOptions& options)
-    : state_(std::make_shared<PrecisionState>(PrecisionState{find_mode(name)})) {
-  const Mode& mode = state_->mode;
-  const bool autocasts = size_of(mode.products) == 2;
-  // The lists are checked in every mode, so that one set of options serves whichever mode is named.
-  auto policy = std::make_shared<AutocastPolicy>(
-      AutocastOptions{.dtype = autocasts ? mode.products : DType::f16, .allow = options.allow, .deny = options.deny});
-  if (autocasts) state_->context = AutocastAccess::make(std::move(policy));
-  if (mode.products == DType::f64) state_->context = AutocastAccess::fp64();
+void PrecisionState::enter(const Mode& wanted) {
+  mode = &wanted;
+  // All options are checked in every mode, so that one set of them serves whichever mode is named.
+  const auto fp8_state = std::make_shared<Fp8State>(options.fp8);
+  fp8 = mode->needs == Feature::fp8 ? fp8_state : nullptr;
+  const bool autocasts = size_of(mode->activations) == 2;
+  const amp::AutocastOptions autocast{.dtype = autocasts ? mode->activations : DType::f16,
+                                      .level = size_of(mode->weights) == 2 ? amp::Level::O2 : amp::Level::O1,
+                                      .allow = options.allow,
+                                      .deny = options.deny};
+  const auto policy = std::make_shared<AutocastPolicy>(autocast, fp8);
+  context = autocasts                      ? AutocastAccess::make(policy)
+            : mode->needs == Feature::tf32 ? AutocastAccess::make(std::make_shared<Tf32Policy>())
+            : mode->weights == DType::f64  ? AutocastAccess::fp64()
+                                           : amp::AutocastState();
+  scaler = mode->activations == DType::f16 ? std::optional(options.scaler.value_or(amp::GradScaler())) : std::nullopt;
+}
 
-  if (mode.products == DType::f16) {
-    state_->scaler = options.scaler.value_or(GradScaler());
-  } else if (options.scaler && options.scaler->is_enabled()) {
-    fail("Precision", mode.name, " takes no scaler: its gradients have at least the range of f32. Only fp16 needs one");
+void PrecisionState::fit(const char* op, Device device) {
+  const Backend& hardware = backend(device);
+  if (hardware.has(mode->needs)) return;
+  std::string names;
+  for (const Mode& other : modes()) {
+    if (hardware.has(other.needs)) names += text(names.empty() ? "" : ", ", other.name);
+  }
+  const std::string problem = text(hardware.describe(), " cannot run ", mode->name, ". It has ", names);
+  if (!options.fall_back_to_fp32) fail(op, problem, ". Choose one of those, or pass {.fall_back_to_fp32 = true}");
+  enter(find_mode("fp32"));
+  for (const Tensor& tensor : held) prepare_weight(tensor, DType::f32, false, options);
+  warn(text(op, ": ", problem, ". Falling back to fp32"));
+}
+
+bool PrecisionState::fits(const Tensor& parameter) const {
+  const auto& weight = state_of(parameter).weight;
+  return parameter.dtype() == mode->weights ||
+         (weight && weight->excluded && parameter.dtype() == compute_type(mode->weights));
+}
+
+namespace amp {
+
+Precision::Precision(const std::string& mode, const PrecisionOptions& options)
+    : state_(std::make_shared<PrecisionState>(PrecisionState{options})) {
+  state_->enter(find_mode(mode));
+  if (!state_->scaler && options.scaler && options.scaler->is_enabled()) {
+    fail("Precision", name(), " takes no scaler: its gradients have at least the range of f32. Only fp16 needs one");
   }
 }
 
-const std::string& Precision::name() const { return state_->mode.name; }
+const std::string& Precision::name() const { return state_->mode->name; }
 
-void Precision::setup(nn::Module& model) {
-  std::vector<Tensor> tensors = model.parameters();
-  for (const auto& [name, buffer] : model.named_buffers()) tensors.push_back(buffer);
-  setup(tensors);
-}
-
-void Precision::setup(const std::vector<Tensor>& parameters) {
-  for (const Tensor& tensor : parameters) {
-    const TensorState& state = state_of(tensor, "Precision::setup");
-    if (state.entry && !state.entry->is_leaf()) {
-      fail("Precision::setup", "this ", state.array, " is the result of ", state.entry->name, ", not a parameter");
-    }
-  }
-  for (const Tensor& tensor : parameters) {
-    if (is_floating(tensor.dtype())) convert_in_place(tensor, state_->mode.weights, tensor.device());
-  }
-}
+DType Precision::compute_dtype() const { return state_->mode->activations; }
 
 Autocast Precision::forward_context() const { return Autocast(state_->context); }
 
 double Precision::scale() const { return state_->scaler ? state_->scaler->get_scale() : 1; }
 
-StateDict Precision::state_dict() const { return state_->scaler ? state_->scaler->state_dict() : StateDict(); }
-
-void Precision::load_state_dict(const StateDict& state) {
-  if (state.empty()) return;  // it was saved in a mode with no state, so this one starts afresh
-  if (LossScale* scale = state_->loss_scale()) return scale->load_state_dict(state);
-  warn(text("Precision::load_state_dict: ", name(), " has no loss scale, so the saved one is dropped"));
+StateDict Precision::state_dict() const {
+  return state_->fp8 ? state_->fp8->state_dict() : state_->scaler ? state_->scaler->state_dict() : StateDict();
 }
 
-}  // namespace mantissa::amp
+void Precision::load_state_dict(const StateDict& state) {
+  const Scoped modes(thread_state(), {.grad_enabled = false});
+  StateDict fp8;
+  StateDict scaler;
+  for (const auto& [key, tensor] : state) (key.starts_with("fp8.") ? fp8 : scaler).set(key, tensor);
+
+  // Both parts are checked in every mode, so that a dict of something else is never just dropped.
+  LossScale unused({.min_scale = 0x1p-126, .max_scale = 0x1p126});
+  Fp8State no_fp8({});
+  const bool uses_fp8 = state_->fp8 && state_->options.fp8.scaling == Fp8Scaling::delayed;
+  const std::function<void()> load_fp8 = (uses_fp8 ? *state_->fp8 : no_fp8).prepare_load(fp8);
+  LossScale* scale = state_->loss_scale();
+  if (!scaler.empty()) (scale ? *scale : unused).load_state_dict(scaler);
+  load_fp8();
+
+  if (!scaler.empty() && !scale)
+    warn(text("Precision::load_state_dict: ", name(), " has no use for the saved loss scale, so it is dropped"));
+  if (!fp8.empty() && !uses_fp8)
+    warn(text("Precision::load_state_dict: ", name(), " has no use for the saved FP8 histories, so they are dropped"));
+}
+
+}  // namespace amp
+}  // namespace mantissa

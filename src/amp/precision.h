@@ -2,6 +2,7 @@
 
 #include <tuple>
 
+#include "../autograd/grad.h"
 #include "../nn/module.h"
 #include "autocast.h"
 #include "scaler.h"
@@ -24,6 +25,24 @@ std::vector<Tensor> as_tensors(const Tuple& tuple) {
 template <class T>
 std::vector<Tensor> as_tensors(const std::optional<T>& maybe) {
   return maybe ? as_tensors(*maybe) : std::vector<Tensor>();
+}
+
+/// Applies `change` to each tensor in a value, through any nesting of containers, maps, tuples and optionals.
+template <class T, class Change>
+void for_each_tensor_in(T& value, const Change& change) {
+  if constexpr (std::is_same_v<T, Tensor>) {
+    if (value.defined()) value = change(value);
+  } else if constexpr (std::is_same_v<T, StateDict>) {
+    for (const auto& [name, tensor] : StateDict(value)) value.set(name, change(tensor));
+  } else if constexpr (requires { std::tuple_size<T>::value; }) {
+    std::apply([&](auto&... items) { (for_each_tensor_in(items, change), ...); }, value);
+  } else if constexpr (requires { value.has_value(), *value; }) {
+    if (value) for_each_tensor_in(*value, change);
+  } else if constexpr (requires { requires std::is_lvalue_reference_v<decltype(*value.begin())>; }) {
+    if constexpr (!std::is_const_v<T> && !std::is_const_v<std::remove_reference_t<decltype(*value.begin())>>) {
+      for (auto& item : value) for_each_tensor_in(item, change);
+    }
+  }
 }
 }  // namespace mantissa::detail
 
@@ -53,12 +72,14 @@ class StepReport {
   double scale() const;
   /// The L2 norm of the unscaled gradients, before clipping.
   double grad_norm() const;
+  /// How many finite values were too large for FP8 at their scales, and were held at its limit.
+  std::int64_t saturated() const;
   /// The tensors that the closure returned after the loss, without their history, for each micro-batch in turn.
   const std::vector<Tensor>& outputs() const { return outputs_; }
 
  private:
   friend class detail::Step;
-  Tensor loss_, loss_finite_, applied_, scale_, grad_norm_;
+  Tensor loss_, loss_finite_, applied_, scale_, grad_norm_, saturated_;
   std::vector<Tensor> outputs_;
 };
 
@@ -70,21 +91,67 @@ struct StepOptions {
   std::vector<double> micro_batches = {};
   /// Sees the unscaled gradients before they are checked and clipped, and may change them.
   std::function<void()> on_gradients = {};
+  /// False leaves the scales to the next step, so that optimizers with losses of their own adjust them only once.
+  bool adjust_scale = true;
 };
 
-/// Options of `Precision`.
+/// How 16-bit weights keep updates that are too small for them.
+enum class WeightUpdate : std::uint8_t {
+  master,      ///< in an f32 copy: 4 more bytes for each weight
+  kahan,       ///< in a bf16 running error: 2 more bytes
+  stochastic,  ///< by rounding up or down at random, so that they count on average: no more bytes
+};
+
+/// The formats of FP8 operands.
+enum class Fp8Format : std::uint8_t {
+  hybrid,  ///< E4M3 for inputs and weights, and E5M2 for gradients
+  e4m3,    ///< E4M3 for all
+};
+
+/// Where the scale of an FP8 operand comes from.
+enum class Fp8Scaling : std::uint8_t {
+  delayed,  ///< the largest magnitudes (amaxes) of earlier steps
+  current,  ///< the operand's own amax, which takes one more pass and no state
+};
+
+/// Which amax of its history a delayed scale uses.
+enum class AmaxRule : std::uint8_t { max, most_recent };
+
+/// Options of `fp8-mixed`. An operand's scale is the format's largest value / (amax x 2^margin).
+struct Fp8Options {
+  Fp8Format format = Fp8Format::hybrid;
+  Fp8Scaling scaling = Fp8Scaling::delayed;
+  int margin = 0;
+  std::int64_t history = 16;
+  AmaxRule amax = AmaxRule::max;
+};
+
+/// Options of `Precision`. A mode ignores those that it has no use for, but for the scaler.
 struct PrecisionOptions {
   /// Replaces the default scaler of an fp16 mode. In any other mode, an enabled one is an error.
   std::optional<GradScaler> scaler = {};
   std::vector<std::string> allow = {};  ///< as in `AutocastOptions`, for the modes that autocast
   std::vector<std::string> deny = {};
+  WeightUpdate weight_update = WeightUpdate::master;
+  /// Sums, clips and applies the gradients of 16-bit weights in f32.
+  bool master_gradients = false;
+  /// Paths of modules or parameters, such as "0" or "head.bias", that stay in f32 among 16-bit weights.
+  std::vector<std::string> exclude = {};
+  Fp8Options fp8 = {};
+  /// On a device that lacks the mode, warn once and run in fp32, instead of throwing.
+  bool fall_back_to_fp32 = false;
 };
+
+/// Makes every op in a module run in one dtype, in any mode but fp64, whenever the module is called. With no dtype, it
+/// follows its caller again. Pin before `setup`, which then leaves the weights of a module pinned to f32 in f32.
+void pin(nn::Module& module, std::optional<DType> dtype);
 
 /// One optimizer, or several in braces that step together.
 class Optimizers {
  public:
   template <std::derived_from<optim::Optimizer>... Each>
   Optimizers(Each&... each) : list_{&each...} {}
+  Optimizers(std::vector<optim::Optimizer*> list) : list_(std::move(list)) {}
 
  private:
   friend class detail::Step;
@@ -94,15 +161,40 @@ class Optimizers {
 /// A precision, chosen by name, with all that training in it needs. Copies share their state.
 class Precision {
  public:
-  /// Takes "fp64", "fp32", "fp16-mixed", "bf16-mixed", or one of their aliases.
+  /// Takes fp64, fp32, tf32, fp16-mixed, bf16-mixed, fp16-true, bf16-true, fp8-mixed, or an alias. It touches no
+  /// device.
   explicit Precision(const std::string& mode, const PrecisionOptions& options = {});
 
   /// The mode's main name.
   const std::string& name() const;
 
-  /// Converts parameters and buffers in place to the dtype of the mode's weights.
+  /// The dtype that matrix products return.
+  DType compute_dtype() const;
+
+  /// Converts parameters in place to the dtype of the mode's weights, and buffers to at least f32. Weights that come
+  /// from another mode bring all the precision that they had there.
   void setup(nn::Module& model);
   void setup(const std::vector<Tensor>& parameters);
+
+  /// Releases what `setup` was given. 16-bit weights go back to f32 with their precise values; nothing is narrowed.
+  void teardown();
+  /// Copies of the model's weights at their most precise: in at least f32, or rounded once to `dtype`.
+  StateDict export_weights(const nn::Module& model, std::optional<DType> dtype = {}) const;
+
+  /// Casts the floating tensors in a tensor, vector, tuple or map, however nested, to `compute_dtype()`.
+  template <class T>
+  T convert_input(T value) const {
+    detail::for_each_tensor_in(value,
+                               [&](const Tensor& t) { return is_floating(t.dtype()) ? t.to(compute_dtype()) : t; });
+    return value;
+  }
+  /// Widens them to at least f32.
+  template <class T>
+  T convert_output(T value) const {
+    detail::for_each_tensor_in(
+        value, [](const Tensor& t) { return is_floating(t.dtype()) ? t.to(promote_types(t.dtype(), DType::f32)) : t; });
+    return value;
+  }
 
   /// The scope in which the mode's forward passes run.
   [[nodiscard]] Autocast forward_context() const;
@@ -125,9 +217,14 @@ class Precision {
         options);
   }
 
+  /// The first half of a step by hand: backward through the scaled loss. The gradients that it adds are unscaled.
+  void backward(const Tensor& loss, const GradOptions& options = {});
+  /// The second half: checks, clips, updates and adjusts the scale. It leaves clearing the gradients to you.
+  StepReport step(const Optimizers& optimizers, const StepOptions& options = {});
+
   /// The current loss scale, or 1.
   double scale() const;
-  /// The scaler's state, which is empty where there is none.
+  /// The scaler's state, or FP8's scales and histories. It is empty in the other modes.
   StateDict state_dict() const;
   /// Restores it. State that this mode has no use for is dropped with a warning.
   void load_state_dict(const StateDict& state);

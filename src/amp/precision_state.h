@@ -1,8 +1,10 @@
 // What a Precision is a handle to.
 #pragma once
 
+#include "../tensor/call.h"
+#include "../tensor/element.h"
+#include "fp8.h"
 #include "loss_scale.h"
-#include "precision.h"
 
 namespace mantissa::detail {
 
@@ -10,19 +12,37 @@ struct Mode {
   std::string name;
   std::vector<std::string> aliases;
   DType weights;
-  DType products;  // the dtype of matrix products
+  DType activations;  // what matrix products return
+  Feature needs;
 };
 
 struct PrecisionState {
-  const Mode& mode;
-  amp::AutocastState context = {};
-  std::optional<amp::GradScaler> scaler = {};
-  SkipStreak streak = {};
-
+  /// Takes on a mode, with all that comes with it.
+  void enter(const Mode& wanted);
+  /// Makes sure that `device` has the mode, or falls back to fp32 if the options allow.
+  void fit(const char* op, Device device);
+  /// Whether a parameter has the dtype that the mode wants for it.
+  bool fits(const Tensor& parameter) const;
   /// The loss scale, or null if the mode has none.
   LossScale* loss_scale() const {
     return scaler && scaler->is_enabled() ? &ScalerAccess::state(*scaler).scale : nullptr;
   }
+
+  amp::PrecisionOptions options;
+  const Mode* mode = nullptr;
+  amp::AutocastState context = {};
+  std::optional<amp::GradScaler> scaler = {};
+  std::shared_ptr<Fp8State> fp8 = {};
+  std::vector<Tensor> held = {};  // what `setup` was given
+  SkipStreak streak = {};
+  bool warned_of_no_fp8 = false;
+
+  // A step by hand: the sum of the losses since the last one, and the verdicts that have not yet adjusted the scale.
+  Tensor pending_loss = {};
+  Verdict deferred = {};
 };
+
+/// Converts a parameter or buffer for a mode. An excluded one stays in at least f32.
+void prepare_weight(const Tensor& tensor, DType dtype, bool excluded, const amp::PrecisionOptions& options);
 
 }  // namespace mantissa::detail

@@ -3,6 +3,7 @@
 
 #include "../autograd/op_scope.h"
 #include "../autograd/ops.h"
+#include "../optim/gradients.h"
 #include "loss_scale.h"
 
 namespace mantissa::amp {
@@ -26,6 +27,7 @@ ScalerState::Unscaled& unscale_once(const char* op, ScalerState& state, const op
   const Scoped modes(thread_state(), {.grad_enabled = false});
   const Tensor norm = state.scale.unscale(optimizer.parameters());
   if (!norm.defined()) out_of_order(op, "none of the optimizer's parameters has a gradient");
+  state.loss_finite = both(state.loss_finite, device_is_healthy(norm.device()));
   state.unscaled.push_back({&optimizer, state.loss_finite && isfinite(norm)});
   return state.unscaled.back();
 }
@@ -39,6 +41,11 @@ Tensor GradScaler::scale(const Tensor& loss) {
     fail("GradScaler::scale", "the loss must be floating, but is ", array_of(loss));
   }
   if (!is_enabled()) return loss;
+  if (std::ranges::count(state_->unscaled, false, &ScalerState::Unscaled::stepped) > 0) {
+    out_of_order("GradScaler::scale",
+                 "an optimizer has been unscaled and has not stepped, so scaled gradients would be ",
+                 "added to unscaled ones");
+  }
   const Scoped policy(thread_state().policy, nullptr);
   Tensor scaled = state_->scale.scaled(loss);
   state_->loss_finite = both(state_->loss_finite, all(isfinite(loss)));
@@ -65,7 +72,7 @@ void GradScaler::step(optim::Optimizer& optimizer) {
   if (unscaled && unscaled->stepped) out_of_order(op, "this optimizer has already stepped since the last update()");
   if (!unscaled) unscaled = &unscale_once(op, *state_, optimizer);
   unscaled->stepped = true;
-  OptimizerAccess::step_if(optimizer, unscaled->apply);
+  OptimizerAccess::step_if(std::array{&optimizer}, unscaled->apply);
 }
 
 void GradScaler::update() {
@@ -75,7 +82,7 @@ void GradScaler::update() {
   Verdict verdict{std::exchange(state_->loss_finite, {})};
   for (const auto& unscaled : std::exchange(state_->unscaled, {})) verdict.apply = both(verdict.apply, unscaled.apply);
   state_->scale.adjust(verdict);
-  state_->streak.count("GradScaler::update", verdict, state_->scale.value());
+  state_->streak.count("GradScaler::update", verdict);
 }
 
 double GradScaler::get_scale() const { return is_enabled() ? state_->scale.value().item() : 1; }

@@ -15,40 +15,70 @@
 
 namespace mantissa {
 namespace detail {
+namespace {
+
+/// Backward from the scaled loss. Every gradient that it stores is unscaled at once, but for those that `waits` names.
+void scaled_backward(PrecisionState& precision, const Tensor& loss, const GradOptions& options, bool collect,
+                     const std::function<bool(const TensorState&)>& waits) {
+  bool unused = false;
+  const Scoped collecting(precision.fp8 ? precision.fp8->collecting : unused, collect);
+  LossScale* scale = precision.loss_scale();
+  if (!scale) return loss.backward(options);
+  backward(scale->scaled(loss), options, [&](const TensorState& keeper, const Tensor& gradient) {
+    const DType wide = compute_type(gradient.dtype());
+    return waits(keeper) ? gradient : gradient.to(wide) * (1 / scale->value()).to(wide).to(gradient.device());
+  });
+}
+
+/// A result without its history, and copied if it is a view of a weight, which the update is about to change.
+Tensor kept(const Tensor& result) {
+  return array_of(result).storage()->is_weight ? clone(result.detach()) : result.detach();
+}
+
+}  // namespace
 
 class Step {
  public:
-  Step(PrecisionState& precision, const amp::Optimizers& optimizers, const Closure& closure,
-       const amp::StepOptions& options)
-      : precision_(precision), optimizers_(optimizers.list_), closure_(closure), options_(options) {
-    for (const optim::Optimizer* optimizer : optimizers_) {
-      parameters_.insert(parameters_.end(), optimizer->parameters().begin(), optimizer->parameters().end());
-    }
+  Step(PrecisionState& precision, const amp::Optimizers& optimizers, const amp::StepOptions& options)
+      : precision_(precision), optimizers_(optimizers.list_), options_(options) {
     check_arguments();
+    scale_ = precision.loss_scale();
   }
 
-  amp::StepReport run() {
+  amp::StepReport run(const Closure& closure) {
+    if (precision_.fp8 && !precision_.deferred.apply.defined()) precision_.fp8->discard();
+    precision_.pending_loss = {};
     auto* evaluating = dynamic_cast<optim::ClosureOptimizer*>(optimizers_.front());
-    amp::StepReport report = evaluating ? run_many_evaluations(*evaluating) : run_one_evaluation();
-    if (!report.loss_.defined()) return report;
-    precision_.streak.count(op, {report.loss_finite_, report.applied_}, report.scale_);
-    return report;
+    return finish(evaluating ? run_many_evaluations(*evaluating, closure) : update(evaluate(closure, true)));
+  }
+
+  /// The second half of a step, after `Precision::backward` has left unscaled gradients.
+  amp::StepReport run_by_hand() {
+    if (dynamic_cast<optim::ClosureOptimizer*>(optimizers_.front())) {
+      fail(op, OptimizerAccess::name(*optimizers_.front()),
+           " evaluates the loss itself, so it needs step(optimizer, closure)");
+    }
+    if (!options_.micro_batches.empty()) fail(op, "micro_batches needs a closure; by hand, call backward for each");
+    if (!precision_.pending_loss.defined())
+      fail(op, "there is no closure, so precision.backward(loss) must come first");
+    amp::StepReport report = start_report();
+    report.loss_ = precision_.pending_loss;
+    check_and_clip(report, rescale_gradients(op, parameters_));
+    if (options_.adjust_scale) precision_.pending_loss = {};
+    return finish(update(report));
   }
 
  private:
   static constexpr const char* op = "Precision::step";
 
-  amp::StepReport run_one_evaluation() {
-    amp::StepReport report = evaluate();
-    if (!report.loss_.defined()) return report;
-    for (optim::Optimizer* optimizer : optimizers_) OptimizerAccess::step_if(*optimizer, report.applied_);
-    if (scale_) scale_->adjust({report.loss_finite_, report.applied_});
+  amp::StepReport update(amp::StepReport report) {
+    if (report.loss_.defined()) OptimizerAccess::step_if(optimizers_, report.applied_);
     return report;
   }
 
-  /// The optimizer asks for evaluations, and never learns of the scale. The report is that of the first, or of
-  /// the one that spoiled the step.
-  amp::StepReport run_many_evaluations(optim::ClosureOptimizer& optimizer) {
+  /// The optimizer asks for evaluations, and never learns of the scale. The report is that of the first, or of the one
+  /// that spoiled the step.
+  amp::StepReport run_many_evaluations(optim::ClosureOptimizer& optimizer, const Closure& closure) {
     constexpr int most_retries = 24;
     const Array random_state = save_generator();
     std::optional<amp::StepReport> first;
@@ -57,7 +87,8 @@ class Step {
       const Tensor scale_before = scale_ ? clone(scale_->value()) : Tensor();
       for (int retry = 0;; ++retry) {
         restore_generator(random_state);
-        report = evaluate();
+        if (precision_.fp8) precision_.fp8->repeat_scales();
+        report = evaluate(closure, !first);
         if (report.skip_reason() != amp::SkipReason::overflow || !scale_) break;
         if (retry < most_retries && scale_->back_off()) continue;
         // No scale helped. If this was only a wild trial, it says nothing about the scale that the run needs.
@@ -66,39 +97,81 @@ class Step {
       }
       if (!first) first = report;
       if (!report.loss_.defined()) return Evaluation{};
-      return Evaluation{report.loss(), report.applied(), finfo(loss_dtype_).eps, finfo(precision_.mode.products).eps};
+      const DType narrowest = precision_.fp8                            ? DType::f8e4m3
+                              : precision_.mode->needs == Feature::tf32 ? DType::f16
+                                                                        : precision_.mode->activations;
+      return Evaluation{report.loss(), report.applied(), finfo(loss_dtype_).eps, finfo(narrowest).eps};
     });
 
-    if (applied) {
-      report = first.value_or(report);
-      if (scale_) scale_->adjust({report.loss_finite_, report.applied_});
-    } else if (report.loss_.defined()) {
-      report.applied_ = zeros_like(report.applied_);
-    }
+    if (applied) return first.value_or(report);
+    if (report.loss_.defined()) report.applied_ = zeros_like(report.applied_);
+    scale_ = nullptr;  // the retries have already lowered it
+    return report;
+  }
+
+  amp::StepReport start_report() const {
+    amp::StepReport report;
+    if (scale_) report.scale_ = clone(scale_->value());
     return report;
   }
 
   /// Leaves unscaled and clipped gradients, and reports whether they may be applied.
-  amp::StepReport evaluate() {
-    amp::StepReport report;
+  amp::StepReport evaluate(const Closure& closure, bool is_first) {
+    amp::StepReport report = start_report();
     for (const Tensor& parameter : parameters_) parameter.zero_grad();
     const std::vector<double>& weights = options_.micro_batches;
     const double total = weights.empty() ? 1 : std::accumulate(weights.begin(), weights.end(), 0.0);
     double used = 0;
     for (std::size_t i = 0; i < std::max<std::size_t>(weights.size(), 1); ++i) {
       const double weight = weights.empty() ? 1 : weights[i];
-      if (weight > 0 && forward_and_backward(static_cast<std::int64_t>(i), weight / total, report)) used += weight;
+      const Scoped recording(thread_state().grad_enabled, true);
+      Tensor loss = weight > 0 ? forward(closure, static_cast<std::int64_t>(i), report) : Tensor();
+      if (!loss.defined()) continue;
+      used += weight;
+      if (weight != total) loss = loss.to(compute_type(loss.dtype())) * (weight / total);
+      report.loss_ = report.loss_.defined() ? report.loss_ + loss.detach() : kept(loss);
+      // The optimizers' gradients wait for one fused pass that unscales and checks them.
+      scaled_backward(precision_, loss, {}, is_first,
+                      [&](const TensorState& keeper) { return std::ranges::binary_search(sorted_, &keeper); });
     }
     if (!report.loss_.defined()) return report;
+
+    Tensor norm = scale_ ? scale_->unscale(parameters_) : rescale_gradients(op, parameters_);
     if (used != total) {  // some micro-batches had no loss, so the others weigh more
       report.loss_ = report.loss_ * (total / used);
-      rescale_gradients(op, parameters_, full({}, total / used, DType::f64, report.loss_.device()));
+      norm = rescale_gradients(op, parameters_, full({}, total / used, DType::f64, report.loss_.device()));
     }
+    check_and_clip(report, norm);
+    return report;
+  }
 
-    if (scale_) report.scale_ = clone(scale_->value());
-    Tensor norm = scale_ ? scale_->unscale(parameters_) : rescale_gradients(op, parameters_);
+  /// Runs the closure in the mode's context, and returns its loss, if it has one.
+  Tensor forward(const Closure& closure, std::int64_t index, amp::StepReport& report) {
+    const std::vector<Tensor> results = [&] {
+      const amp::Autocast context(precision_.context);
+      return closure(index);
+    }();
+    for (std::size_t i = 1; i < results.size(); ++i)
+      report.outputs_.push_back(results[i].defined() ? kept(results[i]) : Tensor());
+    if (results.empty() || !results[0].defined()) return {};
+
+    const Tensor& loss = results[0];
+    if (loss.numel() != 1)
+      fail(op, "the loss must be one value, but is ", array_of(loss), ": reduce it with mean or sum");
+    if (!loss.requires_grad())
+      fail(op, "the loss has no history: it depends on no parameter, or was computed under NoGrad");
+    if (!report.loss_.defined() &&
+        std::ranges::any_of(parameters_, [](const Tensor& p) { return p.grad().defined(); })) {
+      fail(op, "the closure has called backward itself: it should only return the loss, which step has to scale first");
+    }
+    loss_dtype_ = loss.dtype();
+    return loss.dim() > 0 ? reshape(loss, {}) : loss;
+  }
+
+  /// Decides, on the device, whether the step applies. `norm` is that of the unscaled gradients.
+  void check_and_clip(amp::StepReport& report, Tensor norm) const {
     if (!norm.defined()) fail(op, "the loss depends on none of the optimizer's parameters");
-    report.loss_finite_ = isfinite(report.loss_);
+    report.loss_finite_ = both(isfinite(report.loss_).to(norm.device()), device_is_healthy(norm.device()));
     report.applied_ = report.loss_finite_ && isfinite(norm);
     if (options_.on_gradients) {
       options_.on_gradients();
@@ -112,58 +185,51 @@ class Step {
       if (options_.clip_norm > 0) norm = rescale_gradients(op, parameters_);
     }
     clip_to_norm(parameters_, norm, options_.clip_norm);
+  }
+
+  /// What follows the update: the FP8 scales, the loss scale, and the count of skips.
+  amp::StepReport finish(amp::StepReport report) {
+    if (!report.loss_.defined()) return report;
+    const Verdict verdict{both(precision_.deferred.loss_finite, report.loss_finite_),
+                          both(precision_.deferred.apply, report.applied_)};
+    precision_.deferred = options_.adjust_scale ? Verdict{} : verdict;
+    if (!options_.adjust_scale) return report;
+    if (precision_.fp8) {
+      const bool is_unused = !precision_.fp8->was_used() && !precision_.warned_of_no_fp8;
+      report.saturated_ = precision_.fp8->commit(verdict.apply);
+      if (is_unused) {
+        precision_.warned_of_no_fp8 = true;
+        warn(text(op, ": no FP8 product ran, so this is bf16 training. FP8 covers `linear`, and not `matmul`"));
+      }
+    }
+    if (scale_) scale_->adjust(verdict);
+    precision_.streak.count(op, verdict);
     return report;
   }
 
-  /// Adds one micro-batch to the gradients and to the report. Returns false if it had no loss.
-  bool forward_and_backward(std::int64_t index, double share, amp::StepReport& report) {
-    const Scoped recording(thread_state().grad_enabled, true);
-    const std::vector<Tensor> results = [&] {
-      const amp::Autocast context(precision_.context);
-      return closure_(index);
-    }();
-    for (std::size_t i = 1; i < results.size(); ++i) {
-      report.outputs_.push_back(results[i].defined() ? kept(results[i]) : Tensor());
-    }
-    if (results.empty() || !results[0].defined()) return false;
-
-    Tensor loss = results[0];
-    if (loss.numel() != 1)
-      fail(op, "the loss must be one value, but is ", array_of(loss), ": reduce it with mean or sum");
-    if (!loss.requires_grad())
-      fail(op, "the loss has no history: it depends on no parameter, or was computed under NoGrad");
-    if (std::ranges::any_of(parameters_, [](const Tensor& p) { return p.grad().defined(); }) &&
-        !report.loss_.defined()) {
-      fail(op, "the closure has called backward itself: it should only return the loss");
-    }
-    loss_dtype_ = loss.dtype();
-    if (loss.dim() > 0) loss = reshape(loss, {});
-    if (share != 1) loss = loss.to(compute_type(loss.dtype())) * share;
-    report.loss_ = report.loss_.defined() ? report.loss_ + loss.detach() : kept(loss);
-    (scale_ ? scale_->scaled(loss) : loss).backward();
-    return true;
-  }
-
-  /// A result without its history, and copied if it is a view of a weight, which the update is about to change.
-  static Tensor kept(const Tensor& result) {
-    return array_of(result).storage()->is_weight ? clone(result.detach()) : result.detach();
-  }
-
-  void check_arguments() const {
-    if (optimizers_.empty()) fail(op, "got no optimizer");
+  void check_arguments() {
+    if (optimizers_.empty() || std::ranges::count(optimizers_, nullptr) > 0) fail(op, "got no optimizer");
     for (optim::Optimizer* optimizer : optimizers_) {
-      if (std::ranges::count(optimizers_, optimizer) > 1)
-        fail(op, "got the same ", OptimizerAccess::name(*optimizer), " twice");
       if (optimizers_.size() > 1 && dynamic_cast<optim::ClosureOptimizer*>(optimizer)) {
         fail(op, OptimizerAccess::name(*optimizer), " evaluates the loss itself, so it cannot share a step");
       }
+      parameters_.insert(parameters_.end(), optimizer->parameters().begin(), optimizer->parameters().end());
     }
-    const Mode& mode = precision_.mode;
-    for (std::size_t i = 0; i < parameters_.size(); ++i) {
-      if (parameters_[i].dtype() == mode.weights) continue;
-      fail(op, "parameter ", i, " is ", array_of(parameters_[i]), ", but ", mode.name, " keeps its weights in ",
-           mode.weights, ": call setup(model) first");
+    const Device device = parameters_.front().device();
+    backend(device).poll();
+    precision_.fit(op, device);
+    sorted_.reserve(parameters_.size());
+    for (const Tensor& parameter : parameters_) {
+      if (!precision_.fits(parameter)) {
+        fail(op, "parameter ", sorted_.size(), " is ", array_of(parameter), ", but ", precision_.mode->name,
+             " keeps its weights in ", precision_.mode->weights, ": call setup(model) first");
+      }
+      if (precision_.fp8) precision_.fp8->bind(std::to_string(sorted_.size()), parameter);  // if setup never saw it
+      sorted_.push_back(&state_of(parameter));
     }
+    std::ranges::sort(sorted_);
+    if (std::ranges::adjacent_find(sorted_) != sorted_.end()) fail(op, "a parameter is in two of the optimizers");
+
     if (std::isnan(options_.clip_norm) || std::isnan(options_.clip_value)) fail(op, "a clipping limit is NaN");
     for (const double weight : options_.micro_batches) {
       if (!(weight >= 0) || std::isinf(weight))
@@ -171,27 +237,44 @@ class Step {
     }
   }
 
+  Scoped<ThreadState> modes_{thread_state(), {.grad_enabled = false}};  // only the closure is recorded and autocast
   PrecisionState& precision_;
   const std::vector<optim::Optimizer*>& optimizers_;
-  const Closure& closure_;
   const amp::StepOptions& options_;
-  LossScale* scale_ = precision_.loss_scale();
+  LossScale* scale_ = nullptr;
   std::vector<Tensor> parameters_;
+  std::vector<const TensorState*> sorted_;  // the same, by address
   DType loss_dtype_ = DType::f32;
-  Scoped<ThreadState> modes_{thread_state(), {.grad_enabled = false}};  // only the closure is recorded and autocast
 };
 
 }  // namespace detail
 
 namespace amp {
 
-StepReport Precision::run(const Optimizers& optimizers, const detail::Closure& closure, const StepOptions& options) {
-  return detail::Step(*state_, optimizers, closure, options).run();
+using namespace detail;
+
+StepReport Precision::run(const Optimizers& optimizers, const Closure& closure, const StepOptions& options) {
+  return Step(*state_, optimizers, options).run(closure);
+}
+
+StepReport Precision::step(const Optimizers& optimizers, const StepOptions& options) {
+  return Step(*state_, optimizers, options).run_by_hand();
+}
+
+void Precision::backward(const Tensor& loss, const GradOptions& options) {
+  const Scoped modes(thread_state(), {.grad_enabled = true});
+  array_of(loss, "Precision::backward");
+  scaled_backward(*state_, loss, options, true, [](const TensorState&) { return false; });
+  const Tensor total = sum(loss.detach().to(compute_type(loss.dtype())));
+  state_->pending_loss = state_->pending_loss.defined() ? state_->pending_loss + total : total;
 }
 
 double StepReport::loss() const { return loss_.defined() ? loss_.item() : NAN; }
 double StepReport::scale() const { return scale_.defined() ? scale_.item() : 1; }
 double StepReport::grad_norm() const { return grad_norm_.defined() ? grad_norm_.item() : 0; }
+std::int64_t StepReport::saturated() const {
+  return saturated_.defined() ? static_cast<std::int64_t>(saturated_.item()) : 0;
+}
 
 SkipReason StepReport::skip_reason() const {
   if (!loss_.defined()) return SkipReason::no_loss;

@@ -63,7 +63,9 @@ Tensor tensor(const std::vector<double>& values) { return tensor(values, default
 Tensor parameter(const Tensor& values) {
   const Array& array = array_of(values, "parameter");
   if (!is_floating(array.dtype())) fail("parameter", "only floating tensors have gradients, but got ", array);
-  return wrap(detail::clone(array)).requires_grad_();
+  const Array copy(array.shape(), derived_dtype(array.dtype()), array.device());
+  copy_into(copy, array);
+  return wrap(copy).requires_grad_();
 }
 
 Tensor full(const Shape& shape, double value, std::optional<DType> dtype, Device device) {
@@ -77,7 +79,7 @@ Tensor ones(const Shape& shape, std::optional<DType> dtype, Device device) {
 }
 Tensor full_like(const Tensor& other, double value) {
   const Array& array = array_of(other, "full_like");
-  return constant("full_like", array.shape(), value, array.dtype(), array.device());
+  return constant("full_like", array.shape(), value, derived_dtype(array.dtype()), array.device());
 }
 Tensor zeros_like(const Tensor& other) { return full_like(other, 0); }
 Tensor ones_like(const Tensor& other) { return full_like(other, 1); }

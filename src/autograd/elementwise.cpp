@@ -1,4 +1,6 @@
 // Every elementwise op, its backward, and the writes in place, all from the table in tensor/elementwise.h.
+#include <cmath>
+
 #include "../tensor/kernels.h"
 #include "creation.h"
 #include "op_scope.h"
@@ -102,6 +104,14 @@ Tensor elementwise(MapOp id, std::initializer_list<Operand> operands) {
   }
   const OpScope scope({op.name, op.cast}, tensors, Inputs::any);
   const DType dtype = with_scalars(op, scope.dtype(), operands);
+
+  // A comparison sees a number as the tensor's dtype would hold it, so that `full({}, 0.1, f16) == 0.1`.
+  if (op.yields == Yields::boolean && is_floating(dtype) && size_of(dtype) < 4) {
+    for (double& scalar : in.scalars) {
+      const double rounded = decode(encode(scalar, format_of(dtype)), format_of(dtype));
+      if (std::isfinite(rounded)) scalar = rounded;
+    }
+  }
 
   Shape shape;
   const Array* first = nullptr;

@@ -46,10 +46,9 @@ Tensor Function::operator()(std::vector<Tensor> inputs) const {
   }
 
   const auto self = std::make_shared<const Function>(Function{.name = name, .backward = backward});
-  const Policy* policy = thread_state().policy;
   entry->name = self->name.c_str();
   entry->backward = [self, inputs = inputs.size(), saved = context.saved_.size(), dtype = thread_state().default_dtype,
-                     policy = policy ? policy->shared_from_this() : nullptr](Backward& b) {
+                     policy = current_policy()](Backward& b) {
     FunctionContext again;
     for (std::size_t i = 0; i < saved; ++i) again.saved_.push_back(b.saved(i));
     for (std::size_t i = 0; i < inputs; ++i) again.needs_.push_back(b.needs(i));

@@ -65,6 +65,13 @@ struct Function {
   Tensor operator()(std::vector<Tensor> inputs) const;
 };
 
+/// Runs `block` without keeping the values that its ops save, and runs it again when backward needs them, in the same
+/// precision and with the same random numbers. That trades time for memory, and changes no bit of any gradient.
+/// Whatever `block` refers to must stay alive and unchanged until then.
+Tensor recompute(const std::function<Tensor(const Tensor&)>& block, const Tensor& input);
+std::vector<Tensor> recompute(const std::function<std::vector<Tensor>(const std::vector<Tensor>&)>& block,
+                              const std::vector<Tensor>& inputs);
+
 /// Options of `gradcheck`.
 struct GradcheckOptions {
   double eps = 1e-6;  ///< the step of the central differences

@@ -137,7 +137,7 @@ Tensor pad(const Tensor& x, const std::vector<int64_t>& widths, double value) {
     }
     return padded;
   };
-  Tensor y = wrap(filled(shape, value, array.dtype(), array.device()));
+  Tensor y = wrap(filled(shape, value, derived_dtype(array.dtype()), array.device()));
   copy_into(array_of(inside(y)), array);
   if (Entry* entry = record(y, "pad", {&x})) entry->backward = [inside](Backward& b) { b.give(0, inside(b.grad())); };
   return y;

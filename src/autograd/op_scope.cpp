@@ -7,14 +7,23 @@
 namespace mantissa::detail {
 
 OpScope::OpScope(const OpInfo& op, std::span<Tensor* const> inputs, Inputs need) {
+  const Array* first = nullptr;
+  DType excluded = DType::boolean;
   for (const Tensor* input : inputs) {
-    if (input) dtype_ = promote_types(dtype_, array_of(*input, op.name).dtype());
+    if (!input) continue;
+    const TensorState& state = state_of(*input, op.name);
+    if (!first) first = &state.array;
+    require_same_device(op.name, *first, state.array);
+    DType& widest = policy() && state.weight && state.weight->excluded ? excluded : dtype_;
+    widest = promote_types(widest, state.array.dtype());
   }
+  if (!is_floating(dtype_)) dtype_ = promote_types(dtype_, excluded);
   if (!is_floating(dtype_)) {
     if (need >= Inputs::real) dtype_ = default_dtype();
   } else if (const Policy* policy = policy_.previous()) {
     dtype_ = policy->dtype_for(op, dtype_);
   }
+  if (need == Inputs::as_given) return;
   const DType target = need == Inputs::wide ? compute_type(dtype_) : dtype_;
   for (Tensor* input : inputs) {
     if (!input) continue;
@@ -49,15 +58,18 @@ std::vector<std::string_view> op_names() {
 
 void require_storable(const char* op, double value, DType dtype) {
   if (is_floating(dtype)) return;
-  const double limit = dtype == DType::i64 ? 0x1p63 : dtype == DType::i32 ? 0x1p31 : dtype == DType::u8 ? 256 : 2;
+  const double limit = dtype == DType::i64 ? 0x1p53 : dtype == DType::i32 ? 0x1p31 : dtype == DType::u8 ? 256 : 2;
   const double lowest = size_of(dtype) == 1 ? 0 : -limit;
+  if (dtype == DType::i64 && std::abs(value) >= limit && std::isfinite(value)) {
+    fail(op, "the number ", value, " is beyond 2^53, where a scalar could have lost digits: use from_vector");
+  }
   if (value != std::floor(value) || value < lowest || value >= limit) fail(op, dtype, " cannot hold the value ", value);
 }
 
 Array index_array(const char* op, const Tensor& index) {
   const Array& array = array_of(index, op);
   if (is_floating(array.dtype()) || array.dtype() == DType::boolean) {
-    fail(op, "indices must be integers, but got ", array, ": convert them with to(DType::i64)");
+    fail(op, "indices must be integers, but got ", array, ": make them with DType::i64");
   }
   return convert(array, DType::i64);
 }

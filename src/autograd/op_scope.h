@@ -2,8 +2,9 @@
 // Policy for a dtype and casts the op's inputs to it. The casts are ordinary tape entries.
 #pragma once
 
+#include "../tensor/call.h"
 #include "../tensor/thread_state.h"
-#include "tape.h"
+#include "quantizer.h"
 
 namespace mantissa::detail {
 
@@ -54,14 +55,41 @@ class Policy : public std::enable_shared_from_this<Policy> {
   virtual ~Policy() = default;
   /// The dtype for an op whose floating inputs promote to `widest`.
   virtual DType dtype_for(const OpInfo& op, DType widest) const = 0;
+  /// How to multiply f32 matrices.
+  virtual ProductOp f32_products() const { return ProductOp::exact; }
+  /// A plan for a `linear` with this weight whose result is `dtype`, or null to run it plainly.
+  virtual std::shared_ptr<Quantizer> quantizer(const Tensor& /*weight*/, DType /*dtype*/) const { return nullptr; }
 };
+
+/// Runs every op in one dtype, and leaves f64 alone: fp64 mode, and a pinned module.
+class FixedPolicy final : public Policy {
+ public:
+  explicit FixedPolicy(DType dtype) : dtype_(dtype) {}
+  DType dtype_for(const OpInfo& /*op*/, DType widest) const override { return widest == DType::f64 ? widest : dtype_; }
+  DType dtype() const { return dtype_; }
+
+ private:
+  DType dtype_;
+};
+
+/// This thread's policy, to keep for later.
+inline std::shared_ptr<const Policy> current_policy() {
+  const Policy* policy = thread_state().policy;
+  return policy ? policy->shared_from_this() : nullptr;
+}
+
+/// The dtype for a new tensor that takes after one of `dtype`: in fp64 mode, no floating one is narrower than f64.
+inline DType derived_dtype(DType dtype) {
+  return is_floating(dtype) ? thread_state().default_dtype.value_or(dtype) : dtype;
+}
 
 /// What an op needs of its inputs.
 enum class Inputs : std::uint8_t {
-  any,   ///< integers are left for the kernel to convert
-  same,  ///< all in the op's dtype
-  real,  ///< likewise, and that dtype is floating
-  wide,  ///< likewise, but at least f32: the op is built of others, and rounds once with `finish`
+  as_given,  ///< the op only wants to know its dtype
+  any,       ///< integers are left for the kernel to convert
+  same,      ///< all in the op's dtype
+  real,      ///< likewise, and that dtype is floating
+  wide,      ///< likewise, but at least f32: the op is built of others, and rounds once with `finish`
 };
 
 /// While it lasts, no policy applies, so an op that is built of others counts as one.
@@ -73,6 +101,8 @@ class OpScope {
       : OpScope(op, std::span(inputs.begin(), inputs.size()), need) {}
 
   DType dtype() const { return dtype_; }
+  /// The policy that was asked, or null.
+  const Policy* policy() const { return policy_.previous(); }
   Tensor finish(const Tensor& result) const { return result.to(dtype_); }
 
  private:

@@ -115,8 +115,8 @@ Tensor argmin(const Tensor& x, const Axes& axes = {}, bool keepdim = false);
 /// Whether any or all of the values are not zero.
 Tensor any(const Tensor& x, const Axes& axes = {}, bool keepdim = false);
 Tensor all(const Tensor& x, const Axes& axes = {}, bool keepdim = false);
-/// The L2 norm. Its gradient at zero is zero.
-Tensor norm(Tensor x, const Axes& axes = {}, bool keepdim = false);
+/// The vector norm sum(|x|^p)^(1/p), for a `p` from 1 to infinity. Its gradient at zero is zero.
+Tensor norm(Tensor x, double p = 2, const Axes& axes = {}, bool keepdim = false);
 /// log(sum(exp(x))), without overflow.
 Tensor logsumexp(Tensor x, const Axes& axes = {}, bool keepdim = false);
 

@@ -21,18 +21,20 @@ Array oriented(const Tensor& x, bool swap) {
 }
 
 /// a b + bias, rounded once to `dtype`. The operands have one dtype, and the same leading axes.
-Tensor product(const char* name, const Tensor& a, const Tensor& b, Swap swap, const Tensor& bias, DType dtype) {
+Tensor product(const char* name, const Tensor& a, const Tensor& b, Swap swap, const Tensor& bias, DType dtype,
+               ProductOp op) {
   Tensor y =
-      wrap(multiply(oriented(a, swap.a), oriented(b, swap.b), bias.defined() ? &array_of(bias) : nullptr, dtype));
+      wrap(multiply(oriented(a, swap.a), oriented(b, swap.b), bias.defined() ? &array_of(bias) : nullptr, dtype, op));
   const Tensor* inputs[] = {&a, &b, &bias};
   if (Entry* entry = record(y, name, std::span(inputs, bias.defined() ? 3 : 2))) {
     entry->save(entry->wants(1) ? a : Tensor());
     entry->save(entry->wants(0) ? b : Tensor());
-    entry->backward = [swap, has_bias = bias.defined()](Backward& back) {
+    entry->backward = [swap, op, has_bias = bias.defined()](Backward& back) {
       const Tensor& g = back.grad();
       auto give = [&](std::size_t input, const Tensor& left, const Tensor& right, Swap how) {
         const DType common = promote_types(left.dtype(), right.dtype());
-        back.give(input, product("matmul", cast(left, common), cast(right, common), how, {}, back.dtype(input)));
+        back.give(input, product("matmul", cast(left, common), cast(right, common), how, {}, back.dtype(input),
+                                 common == DType::f32 ? op : ProductOp::exact));
       };
       // For Y = A B: dA = G B' and dB = A' G. An operand that was read swapped gets the transpose of that.
       if (back.needs(0) && !swap.a) give(0, g, back.saved(1), {false, !swap.b});
@@ -45,12 +47,16 @@ Tensor product(const char* name, const Tensor& a, const Tensor& b, Swap swap, co
   return y;
 }
 
-/// The product of the last axis of `x` with a matrix, as one large product.
-Tensor times_matrix(const char* name, const Tensor& x, const Tensor& matrix, bool swap, const Tensor& bias) {
+ProductOp product_op(const OpScope& scope) {
+  return scope.policy() && scope.dtype() == DType::f32 ? scope.policy()->f32_products() : ProductOp::exact;
+}
+
+/// Applies a function of a matrix to the last axis of `x`, as one large product.
+template <class OfMatrix>
+Tensor as_one_matrix(const Tensor& x, const OfMatrix& of_matrix) {
   const Shape& shape = x.shape();
-  if (shape.size() == 2) return product(name, x, matrix, {false, swap}, bias, x.dtype());
-  const Tensor rows = reshape(x, {detail::product(shape, 0, shape.size() - 1), shape.back()});
-  const Tensor y = product(name, rows, matrix, {false, swap}, bias, x.dtype());
+  if (shape.size() == 2) return of_matrix(x);
+  const Tensor y = of_matrix(reshape(x, {detail::product(shape, 0, shape.size() - 1), shape.back()}));
   return reshape(y, with_size(shape, shape.size() - 1, y.shape()[1]));
 }
 
@@ -78,15 +84,18 @@ Tensor matmul(Tensor a, Tensor b) {
   }
 
   const OpScope scope(op::matmul, {&a, &b}, Inputs::same);
-  if (column) return squeeze(times_matrix("matmul", a, unsqueeze(b, 1), false, {}), -1);
-  if (b.dim() == 2) return times_matrix("matmul", a, b, false, {});
+  auto times = [&](const Tensor& x, const Tensor& y) {
+    return product("matmul", x, y, {}, {}, scope.dtype(), product_op(scope));
+  };
+  if (column) return squeeze(as_one_matrix(a, [&](const Tensor& rows) { return times(rows, unsqueeze(b, 1)); }), -1);
+  if (b.dim() == 2) return as_one_matrix(a, [&](const Tensor& rows) { return times(rows, b); });
   auto batched = [&](const Tensor& x) {
     Shape shape = batch;
     shape.push_back(x.size(-2));
     shape.push_back(x.size(-1));
     return shape == x.shape() ? x : expand(x, shape);
   };
-  const Tensor y = product("matmul", batched(row ? unsqueeze(a, 0) : a), batched(b), {}, {}, scope.dtype());
+  const Tensor y = times(batched(row ? unsqueeze(a, 0) : a), batched(b));
   return row ? squeeze(y, -2) : y;
 }
 
@@ -101,8 +110,19 @@ Tensor linear(Tensor x, Tensor weight, Tensor bias) {
   if (bias.defined() && bias.shape() != Shape{w.shape()[0]}) {
     fail("linear", "the weight ", w, " takes a bias of [", w.shape()[0], "], but got ", array_of(bias));
   }
-  const OpScope scope(op::linear, {&x, &weight, bias.defined() ? &bias : nullptr}, Inputs::same);
-  return times_matrix("linear", x, weight, true, bias);
+  const OpScope scope(op::linear, {&x, &weight, bias.defined() ? &bias : nullptr}, Inputs::as_given);
+  const DType dtype = scope.dtype();
+  // A quantizer takes the operands as they are, so that they are rounded only once.
+  const std::shared_ptr<Quantizer> quantizer = scope.policy() ? scope.policy()->quantizer(weight, dtype) : nullptr;
+  if (!quantizer) {
+    x = cast(x, dtype);
+    weight = cast(weight, dtype);
+  }
+  if (bias.defined()) bias = cast(bias, dtype);
+  return as_one_matrix(x, [&](const Tensor& rows) {
+    return quantizer ? quantized_linear(rows, weight, bias, dtype, quantizer)
+                     : product("linear", rows, weight, {false, true}, bias, dtype, product_op(scope));
+  });
 }
 
 }  // namespace mantissa

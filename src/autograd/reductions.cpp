@@ -119,11 +119,15 @@ Tensor all(const Tensor& x, const Axes& axes, bool keepdim) {
   return !over.run(ReduceOp::sum, !x, DType::boolean);
 }
 
-Tensor norm(Tensor x, const Axes& axes, bool keepdim) {
+Tensor norm(Tensor x, double p, const Axes& axes, bool keepdim) {
+  if (!(p >= 1)) fail("norm", "p must be at least 1, but is ", p, ". The axes come after it, as in norm(x, 2, axis)");
   const OpScope scope(op::norm, {&x}, Inputs::wide);
-  const Tensor squares = total("sum", square(x), {"norm", x, axes, keepdim}, x.dtype(), 1);
-  const Tensor zero = squares == 0;  // where the square root's slope is infinite
-  return scope.finish(where(zero, 0.0, sqrt(where(zero, 1.0, squares))));
+  const Reduced over("norm", x, axes, keepdim);
+  if (std::isinf(p) && over.count > 0) return scope.finish(max(abs(x), axes, keepdim));
+  const Tensor powers = total("sum", p == 2 ? square(x) : pow(abs(x), p), over, x.dtype(), 1);
+  const Tensor zero = powers == 0;  // where the root's slope is infinite
+  const Tensor safe = where(zero, 1.0, powers);
+  return scope.finish(where(zero, 0.0, p == 2 ? sqrt(safe) : pow(safe, 1 / p)));
 }
 
 Tensor logsumexp(Tensor x, const Axes& axes, bool keepdim) {

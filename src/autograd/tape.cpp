@@ -69,6 +69,7 @@ Entry* record(const Tensor& result, const char* name, std::span<const Tensor* co
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     if (const TensorState* in = state(inputs[i])) out.entry->inputs[i] = {in->entry, in->array.dtype()};
   }
+  if (auto* recorded = thread_state().recorded) recorded->push_back(out.entry);
   return out.entry.get();
 }
 
@@ -138,6 +139,7 @@ class Walk {
       step.grad = step.grad.to(entry.grad_dtype);
       if (leads_to_target(entry)) {
         const Tensor grad = step.target ? step.grad : std::move(step.grad);
+        if (const std::shared_ptr<Refill> source = entry.refill) source->refill();
         Backward context(*this, entry, grad);
         entry.backward(context);
         if (!options_.retain_graph && !options_.create_graph && !entry.saved.empty()) {
@@ -232,8 +234,9 @@ void Backward::give(std::size_t input, Tensor gradient) {
 
 using namespace detail;
 
-void Tensor::backward(const GradOptions& options) const {
-  Walk walk("backward", *this, options);
+void detail::backward(const Tensor& output, const GradOptions& options,
+                      const std::function<Tensor(const TensorState&, const Tensor&)>& before_storing) {
+  Walk walk("backward", output, options);
   for (Walk::Step& step : walk.steps) step.target = !step.entry->keeper.expired();
   walk.run();
 
@@ -241,10 +244,12 @@ void Tensor::backward(const GradOptions& options) const {
   for (Walk::Step& step : walk.steps) {
     const std::shared_ptr<TensorState> keeper = step.entry->keeper.lock();
     if (!keeper || !step.grad.defined()) continue;
+    if (before_storing) step.grad = before_storing(*keeper, step.grad);
     step.grad = step.grad.to(keeper->array.device());
     if (!keeper->grad.defined()) {  // it will be scaled and clipped in place, so it must share with nothing
-      keeper->grad = has_one_owner(step.grad) ? std::move(step.grad) : clone(step.grad);
-    } else if (options.create_graph || keeper->grad.requires_grad()) {
+      keeper->grad = has_one_owner(step.grad) ? std::move(step.grad) : mantissa::clone(step.grad);
+    } else if (options.create_graph || keeper->grad.requires_grad() ||
+               size_of(step.grad.dtype()) > size_of(keeper->grad.dtype())) {
       keeper->grad = keeper->grad + step.grad;
     } else {
       keeper->grad += step.grad;

@@ -13,6 +13,17 @@ namespace mantissa::detail {
 struct Entry;
 class Backward;
 
+/// What only parameters need.
+struct WeightState {
+  // How a weight narrower than f32 keeps small updates (see optim/narrow_weights.h).
+  Tensor remainder;
+  DType remainder_dtype = DType::f32;
+  bool rounds_at_random = false;
+
+  bool excluded = false;    // it stays in f32 among 16-bit weights, and takes no part in promotion
+  std::uint64_t loads = 0;  // how often `load_state_dict` has replaced it
+};
+
 /// What a Tensor is a handle to.
 struct TensorState {
   explicit TensorState(Array values) : array(std::move(values)) {}
@@ -20,7 +31,13 @@ struct TensorState {
   Array array;
   std::shared_ptr<Entry> entry;  // null if no gradient flows here
   Tensor grad;
-  Tensor master;  // of a weight narrower than f32: the f32 value that it was rounded from (see optim/masters.h)
+  std::unique_ptr<WeightState> weight;
+};
+
+/// Gives entries back the saved values that they gave up (see recompute.cpp).
+struct Refill {
+  virtual ~Refill() = default;
+  virtual void refill() = 0;
 };
 
 struct Entry : std::enable_shared_from_this<Entry> {
@@ -56,6 +73,7 @@ struct Entry : std::enable_shared_from_this<Entry> {
   bool released = false;  // an earlier backward has freed `saved`
   std::vector<Input> inputs;
   std::vector<Saved> saved;
+  std::shared_ptr<Refill> refill;  // set while `saved` lacks its arrays
   std::function<void(Backward&)> backward;
   std::weak_ptr<TensorState> keeper;  // the tensor whose `grad` collects this entry's gradient, if any
 };
@@ -119,6 +137,16 @@ inline TensorState& state_of(const Tensor& tensor, const char* op = "Tensor") {
 }
 
 inline const Array& array_of(const Tensor& tensor, const char* op = "Tensor") { return state_of(tensor, op).array; }
+
+inline WeightState& weight_state(const Tensor& tensor) {
+  std::unique_ptr<WeightState>& weight = state_of(tensor).weight;
+  if (!weight) weight = std::make_unique<WeightState>();
+  return *weight;
+}
+
+/// `Tensor::backward`, with a function that may replace each gradient just before it is stored.
+void backward(const Tensor& output, const GradOptions& options,
+              const std::function<Tensor(const TensorState& keeper, const Tensor& gradient)>& before_storing);
 
 /// Whether no other handle or view can see the tensor's numbers, so that they may be overwritten.
 bool has_one_owner(const Tensor& tensor);

@@ -68,6 +68,7 @@ const Tensor& Tensor::requires_grad_(bool wanted) const {
 
 Tensor Tensor::detach() const { return wrap(array_of(*this, "detach")); }
 void Tensor::backward() const { backward(GradOptions{}); }
+void Tensor::backward(const GradOptions& options) const { detail::backward(*this, options, {}); }
 void Tensor::backward(const Tensor& seed) const { backward(GradOptions{.seed = seed}); }
 Tensor Tensor::grad() const { return state_of(*this, "grad").grad; }
 void Tensor::zero_grad() const { state_of(*this, "zero_grad").grad = {}; }
@@ -103,13 +104,15 @@ void detail::convert_in_place(const Tensor& leaf, DType dtype, Device device) {
   if (state.entry && !state.entry->is_leaf()) {
     fail("to", "cannot convert in place the ", state.array, " that ", state.entry->name, " computed: it is not a leaf");
   }
-  auto converted = [&](const Array& array) { return transfer(convert(array, dtype), device); };
+  const bool same_dtype = leaf.dtype() == dtype;  // then a wider gradient stays wide
+  auto converted = [&](const Array& array) { return transfer(same_dtype ? array : convert(array, dtype), device); };
   Array array = converted(state.array);
   if (state.grad.defined()) state.grad = wrap(converted(array_of(state.grad)));
   array.storage()->is_weight = state.array.storage()->is_weight;
   state.array = std::move(array);
+  if (state.weight && !same_dtype) *state.weight = {.remainder = {}, .loads = state.weight->loads};
   if (state.entry) {
-    state.entry->dtype = state.entry->grad_dtype = dtype;
+    if (!same_dtype) state.entry->dtype = state.entry->grad_dtype = dtype;
     state.entry->device = device;
   }
 }

@@ -26,7 +26,8 @@ class Linear : public Module {
   Tensor bias_;
 };
 
-/// Modules that run one after another, named "0", "1", ...
+/// Modules that run one after another, named "0", "1", ... Note that `Sequential(other)` is a copy, and so the same
+/// module: to nest one alone, use `push_back`.
 class Sequential : public Module {
  public:
   template <std::derived_from<Module>... Layers>
@@ -41,6 +42,12 @@ class Sequential : public Module {
   }
   std::size_t size() const;
   Module& operator[](std::size_t index) const;
+  /// The same, with the layer's own type: `model.at<nn::Linear>(0).weight()`.
+  template <std::derived_from<Module> Layer>
+  Layer& at(std::size_t index) const {
+    if (auto* layer = dynamic_cast<Layer*>(&(*this)[index])) return *layer;
+    throw Error("Sequential: module " + std::to_string(index) + " is of another type");
+  }
   Tensor forward(const Tensor& x) override;
 };
 

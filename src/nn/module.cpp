@@ -2,7 +2,7 @@
 #include <set>
 
 #include "../autograd/creation.h"
-#include "../autograd/tape.h"
+#include "../autograd/ops.h"
 #include "module_state.h"
 
 namespace mantissa {
@@ -53,7 +53,21 @@ void for_each_tensor(ModuleState& root, const Action& action) {
 
 Module::Module() : state_(std::make_shared<ModuleState>()) {}
 
-Tensor Module::operator()(const Tensor& x) { return forward(x); }
+Module& Module::operator=(const Module& other) {
+  if (state_ != other.state_ && !state_->as_child.expired() && other.state_->as_child.expired()) {
+    fail("Module", "assigning to a registered module would leave the new one out of parameters(): write ",
+         "member = owner.replace_module(name, module)");
+  }
+  state_ = other.state_;
+  return *this;
+}
+
+Tensor Module::operator()(const Tensor& x) const {
+  const Policy* pinned = state_->policy.get();
+  const bool in_fp64_mode = thread_state().default_dtype.has_value();
+  const Scoped policy(thread_state().policy, pinned && !in_fp64_mode ? pinned : thread_state().policy);
+  return const_cast<Module&>(*this).forward(x);  // as with a Tensor, const protects only the handle
+}
 
 Tensor Module::forward(const Tensor& /*x*/) {
   fail("Module", "this module does not override Tensor forward(const Tensor&)");
@@ -79,7 +93,15 @@ void Module::load_state_dict(const StateDict& state) {
   const StateDict own = state_dict();
   require_same_keys("load_state_dict", own, state);
   const NoGrad no_grad;
-  for (const auto& [path, tensor] : own) tensor.copy_(state.at(path));
+  std::set<const Storage*> targets;
+  for (const auto& [path, tensor] : own) targets.insert(array_of(tensor).storage().get());
+  StateDict sources;  // a view of one of our own tensors is copied first, or it might be overwritten before it is read
+  for (const auto& [path, tensor] : state)
+    sources.set(path, targets.contains(array_of(tensor).storage().get()) ? clone(tensor) : tensor);
+  for_each_tensor(*state_, [&](const std::string& path, const Tensor& tensor) {
+    tensor.copy_(sources.at(path));
+    ++weight_state(tensor).loads;
+  });
 }
 
 void Module::to(DType dtype) {
@@ -119,12 +141,27 @@ Tensor Module::register_buffer(const std::string& name, const Tensor& value) {
   return result;
 }
 
-void Module::adopt(const std::string& name, std::shared_ptr<Module> module) {
-  require_new_name("register_module", *state_, name);
+Module& Module::adopt(const std::string& name, std::shared_ptr<Module> module, bool replaces) {
+  const char* op = replaces ? "replace_module" : "register_module";
+  auto& children = state_->children;
+  const auto old = std::ranges::find(children, name, [](const auto& child) { return child.first; });
+  if (!replaces) require_new_name(op, *state_, name);
+  if (replaces && old == children.end()) fail(op, "the module has no module named \"", name, "\"");
   module->state_->visit([&](const std::string&, const ModuleState& inside) {
-    if (&inside == state_.get()) fail("register_module", "\"", name, "\" would make the module contain itself");
+    if (&inside == state_.get()) fail(op, "\"", name, "\" would make the module contain itself");
   });
-  state_->children.emplace_back(name, std::move(module));
+  // A layer that came as a plain Module, as from another Sequential, lost its type in the copy. Its owner still has it.
+  const Module& given = *module;
+  if (const auto whole = module->state_->as_child.lock(); whole && typeid(given) == typeid(Module)) module = whole;
+
+  if (replaces) {
+    if (old->second->state_->as_child.lock() == old->second) old->second->state_->as_child.reset();
+    state_->replaced.push_back(std::exchange(old->second, module));
+  } else {
+    children.emplace_back(name, module);
+  }
+  module->state_->as_child = module;
+  return *module;
 }
 
 }  // namespace nn

@@ -24,10 +24,11 @@ class Module {
   Module();
   virtual ~Module() = default;
   Module(const Module&) = default;
-  Module& operator=(const Module&) = default;
+  /// Rebinds the handle. It throws if that would cut a member off from its owner: see `replace_module`.
+  Module& operator=(const Module& other);
 
   /// Runs `forward`.
-  Tensor operator()(const Tensor& x);
+  Tensor operator()(const Tensor& x) const;
   /// What the module computes. A module with other arguments can define functions of its own instead.
   virtual Tensor forward(const Tensor& x);
 
@@ -54,22 +55,26 @@ class Module {
   void eval() { train(false); }
   bool is_training() const;
 
+  /// Puts another module under a name that is in use, and returns it: `net.head = net.replace_module("head", ...)`.
+  template <std::derived_from<Module> M>
+  M& replace_module(const std::string& name, M module) {
+    return static_cast<M&>(adopt(name, std::make_shared<M>(std::move(module)), true));
+  }
+
  protected:
   /// Adds a parameter and returns it. A tensor that already is one is shared, which ties weights; any other is copied.
   Tensor register_parameter(const std::string& name, const Tensor& value);
-  /// Adds a buffer and returns it.
+  /// Adds a buffer and returns it. Update it in place: `=` would only rebind your handle.
   Tensor register_buffer(const std::string& name, const Tensor& value);
   /// Adds a module, and returns a reference that lasts as long as any copy of this one.
   template <std::derived_from<Module> M>
   M& register_module(const std::string& name, M module) {
-    auto owned = std::make_shared<M>(std::move(module));
-    adopt(name, owned);
-    return *owned;
+    return static_cast<M&>(adopt(name, std::make_shared<M>(std::move(module)), false));
   }
 
  private:
   friend struct detail::ModuleAccess;
-  void adopt(const std::string& name, std::shared_ptr<Module> module);
+  Module& adopt(const std::string& name, std::shared_ptr<Module> module, bool replaces);
 
   std::shared_ptr<detail::ModuleState> state_;
 };

@@ -3,6 +3,7 @@
 
 #include <functional>
 
+#include "../autograd/op_scope.h"
 #include "module.h"
 
 namespace mantissa::detail {
@@ -11,6 +12,9 @@ struct ModuleState {
   StateDict parameters;
   StateDict buffers;
   std::vector<std::pair<std::string, std::shared_ptr<nn::Module>>> children;
+  std::vector<std::shared_ptr<nn::Module>> replaced;  // former children, which a member reference may still name
+  std::weak_ptr<nn::Module> as_child;                 // the copy that an owner holds
+  std::shared_ptr<const FixedPolicy> policy;          // if the module is pinned to a dtype
   bool training = true;
 
   /// Visits this module and then those inside it, each with the prefix of its paths, such as "blocks.0.".

@@ -1,12 +1,11 @@
 // The step of an optimizer that evaluates the loss itself. Such an optimizer moves the parameters as it goes, so the
-// step is made all or nothing by keeping a copy.
+// step is a Transaction.
 #include <algorithm>
 #include <limits>
 
 #include "../autograd/ops.h"
 #include "../tensor/thread_state.h"
-#include "masters.h"
-#include "optimizer.h"
+#include "transaction.h"
 
 namespace mantissa::optim {
 
@@ -45,44 +44,29 @@ void ClosureOptimizer::update() {
 
 bool ClosureOptimizer::step_with(const std::function<Evaluation()>& evaluate) {
   const Scoped modes(thread_state(), {.grad_enabled = false});
+  begin_step();
+  prepare();
   std::optional<Evaluation> first = evaluate();
   if (!first->finite) return false;
 
-  MasterView masters(parameters_);
-  masters.show();
-  std::vector<Tensor> weights(parameters_.size());
-  std::ranges::transform(parameters_, weights.begin(), [](const Tensor& p) { return clone(p); });
-  std::vector<State> state = state_;
-  for (State& tensors : state) {
-    for (auto& [name, tensor] : tensors) tensor = clone(tensor);
-  }
-  auto undo = [&] {
-    masters.hide();
-    masters.show();
-    for (std::size_t p = 0; p < weights.size(); ++p) parameters_[p].copy_(weights[p]);
-    masters.hide();
-    state_ = std::move(state);
-  };
-
+  Transaction transaction(parameters_, state_);
+  transaction.widen();
   Objective objective([&, untouched = total_version(parameters_)] {
     const std::optional<Evaluation> known = std::exchange(first, {});
     if (known && total_version(parameters_) == untouched) return *known;
-    masters.hide();
+    transaction.narrow();
     const Evaluation result = evaluate();
-    masters.show();
+    transaction.widen();
     return result;
   });
   try {
     update(objective);
-    masters.hide();
-    if (std::ranges::any_of(parameters_, [](const Tensor& p) { return all(isfinite(p)).item() == 0; })) throw Abandon{};
   } catch (const Abandon&) {
-    undo();
     return false;
-  } catch (...) {
-    undo();
-    throw;
   }
+  transaction.narrow();
+  if (std::ranges::any_of(parameters_, [](const Tensor& p) { return all(isfinite(p)).item() == 0; })) return false;
+  transaction.commit();
   count_step({});
   return true;
 }

@@ -1,57 +1,43 @@
 // SGD, Adam and AdamW. Their arithmetic is in tensor/update.h.
-#include "first_order.h"
-
-#include <algorithm>
-
 #include "../autograd/ops.h"
-#include "../tensor/call.h"
 #include "checks.h"
-#include "masters.h"
+#include "fused_update.h"
+#include "narrow_weights.h"
 
-namespace mantissa::optim {
+namespace mantissa::detail {
 
-using namespace detail;
-
-void FusedOptimizer::update_if(const Tensor& apply) {
-  // Gather every group's operands first. That can fail, for want of memory; the updates then cannot.
-  struct Update {
-    Rule rule;
-    Tensor rate;
-    std::vector<const Array*> out = {};
-    std::vector<const Array*> in = {};
-  };
-  std::vector<Update> updates;
-  const Tensor factor = schedule_factor();
+void FusedOptimizer::plan(const Tensor& factor, const Tensor& apply, std::vector<FusedUpdate>& updates) {
   for (const Group& group : groups_) {
-    Update& update =
-        updates.emplace_back(Update{rule(group.options), factor.defined() ? group.rate * factor : group.rate});
+    const Rule how = rule(group.options);
+    FusedUpdate update{{.name = name_.c_str(), .kind = Kind::update, .op = how.op, .scalars = how.scalars}};
+    auto hold = [&](Tensor tensor) { return &array_of(update.temporaries.emplace_back(std::move(tensor))); };
     update.out.reserve((group.last - group.first) * update_outputs);
     update.in.reserve(group.last - group.first + 2);
-    update.in = {&array_of(update.rate), apply.defined() ? &array_of(apply) : nullptr};
+    update.in = {hold(factor.defined() ? group.rate * factor : group.rate),
+                 apply.defined() ? &array_of(apply) : nullptr};
     for (std::size_t p = group.first; p < group.last; ++p) {
       const TensorState& parameter = state_of(parameters_[p]);
       if (!parameter.grad.defined()) continue;
+      require_same_device(name_.c_str(), *update.in[0], parameter.array);
       update.in.push_back(&array_of(parameter.grad));
       update.out.push_back(&parameter.array);
-      update.out.push_back(needs_master(parameters_[p]) ? &array_of(master_of(parameters_[p])) : nullptr);
-      for (std::size_t s = 0; s < update.rule.state.size(); ++s) {
-        const char* name = update.rule.state[s];
-        update.out.push_back(name ? &array_of(slot(p, name, s == 2)) : nullptr);
+      update.out.push_back(is_narrow(parameters_[p]) ? hold(remainder_for_update(parameters_[p])) : nullptr);
+      for (std::size_t s = 0; s < how.state.size(); ++s) {
+        update.out.push_back(how.state[s] ? &array_of(slot(p, how.state[s], s == 2)) : nullptr);
       }
     }
-  }
-  for (const Update& update : updates) {
-    if (update.out.empty()) continue;
-    launch({.name = name_.c_str(),
-            .kind = Kind::update,
-            .op = update.rule.op,
-            .out = update.out,
-            .in = update.in,
-            .scalars = update.rule.scalars});
+    if (!update.out.empty()) updates.push_back(std::move(update));
   }
 }
 
-void FusedOptimizer::check_state(std::size_t parameter, const State& state) const {
+void FusedUpdate::run() const {
+  Call whole = call;
+  whole.out = out;
+  whole.in = in;
+  launch(whole);
+}
+
+void FusedOptimizer::check_state(std::size_t parameter, const ParameterState& state) const {
   if (state.empty()) return;  // it has had no gradient yet
   StateDict wanted;
   StateDict given;
@@ -62,6 +48,12 @@ void FusedOptimizer::check_state(std::size_t parameter, const State& state) cons
   for (const auto& [name, tensor] : state) given.set(text("state.", parameter, ".", name), tensor);
   require_same_keys("load_state_dict", wanted, given);
 }
+
+}  // namespace mantissa::detail
+
+namespace mantissa::optim {
+
+using namespace detail;
 
 SGD::SGD(const std::vector<Tensor>& parameters, const SGDOptions& options)
     : FusedOptimizer(parameters, options.lr, "SGD"), options_(options) {

@@ -4,13 +4,17 @@
 
 #include "optimizer.h"
 
-namespace mantissa::optim {
+namespace mantissa::detail {
+
+struct FusedUpdate;
 
 /// The base of SGD, Adam and AdamW, whose update is one pass over memory and never waits for the device.
-class FusedOptimizer : public Optimizer {
- private:
-  friend class SGD;
-  friend class Adam;
+class FusedOptimizer : public optim::Optimizer {
+ public:
+  /// Appends each group's update, to be run later.
+  void plan(const Tensor& factor, const Tensor& apply, std::vector<FusedUpdate>& updates);
+
+ protected:
   using Optimizer::Optimizer;
 
   /// A group's rule, as the update kernel takes it.
@@ -20,13 +24,17 @@ class FusedOptimizer : public Optimizer {
     std::array<const char*, 3> state;  // the names of the two moments and of the step count, where it has them
   };
   /// The rule for a group with these settings, which it checks.
-  virtual Rule rule(const GroupOptions& group) const = 0;
+  virtual Rule rule(const optim::GroupOptions& group) const = 0;
 
-  void update() final { update_if({}); }
-  void update_if(const Tensor& apply) final;
-  void check_group(const GroupOptions& options) const final { rule(options); }
-  void check_state(std::size_t parameter, const State& state) const final;
+ private:
+  void update() final {}  // `plan` takes its place
+  void check_group(const optim::GroupOptions& options) const final { rule(options); }
+  void check_state(std::size_t parameter, const ParameterState& state) const final;
 };
+
+}  // namespace mantissa::detail
+
+namespace mantissa::optim {
 
 /// Options of `SGD`.
 struct SGDOptions {
@@ -37,7 +45,7 @@ struct SGDOptions {
 };
 
 /// Gradient descent, with momentum: v = momentum v + g, and w -= lr v.
-class SGD : public FusedOptimizer {
+class SGD : public detail::FusedOptimizer {
  public:
   explicit SGD(const std::vector<Tensor>& parameters, const SGDOptions& options = {});
 
@@ -56,7 +64,7 @@ struct AdamOptions {
 };
 
 /// Adam (Kingma and Ba, 2015). Its moments are at least f32, whatever the weights are.
-class Adam : public FusedOptimizer {
+class Adam : public detail::FusedOptimizer {
  public:
   explicit Adam(const std::vector<Tensor>& parameters, const AdamOptions& options = {})
       : Adam(parameters, options, false) {}

@@ -31,6 +31,13 @@ void detail::clip_to_norm(const std::vector<Tensor>& parameters, const Tensor& n
   rescale_gradients("clip_grad_norm", parameters, where(isfinite(norm) && norm > max_norm, max_norm / norm, 1.0));
 }
 
+Tensor detail::both(const Tensor& a, const Tensor& b) { return !a.defined() ? b : !b.defined() ? a : a && b; }
+
+Tensor detail::device_is_healthy(Device device) {
+  const Array* healthy = backend(device).healthy();
+  return healthy ? wrap(*healthy) : Tensor();
+}
+
 void detail::widen_gradients(const std::vector<Tensor>& parameters) {
   for (const Tensor& parameter : parameters) {
     Tensor& grad = state_of(parameter).grad;

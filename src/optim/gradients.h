@@ -12,6 +12,13 @@ Tensor rescale_gradients(const char* op, const std::vector<Tensor>& parameters, 
 /// Scales gradients whose norm is known down to `max_norm`.
 void clip_to_norm(const std::vector<Tensor>& parameters, const Tensor& norm, double max_norm);
 
+/// a && b, where an undefined tensor is true.
+Tensor both(const Tensor& a, const Tensor& b);
+
+/// Whether no kernel on the device has found an error that is still to be thrown. Undefined on the CPU, where none can
+/// be.
+Tensor device_is_healthy(Device device);
+
 /// Converts gradients that are narrower than f32.
 void widen_gradients(const std::vector<Tensor>& parameters);
 

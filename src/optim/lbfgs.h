@@ -23,7 +23,7 @@ struct LBFGSOptions {
 
 /// Why LBFGS stopped.
 enum class StopReason : std::uint8_t {
-  not_run,             ///< no step has applied yet
+  not_run,             ///< there has been no step, or the last was skipped
   converged,           ///< it met a tolerance
   budget_spent,        ///< it reached `max_iter` or `max_eval`; another step will go on from here
   line_search_failed,  ///< the loss does not fall where its gradient says that it must
@@ -51,6 +51,7 @@ class LBFGS : public ClosureOptimizer {
 
  private:
   void update(Objective& objective) final;
+  void begin_step() final { result_ = {}; }
   void check_group(const GroupOptions& options) const final;
   void check_state(std::size_t parameter, const State& state) const final;
 

@@ -9,8 +9,10 @@
 #include "../tensor/kernels.h"
 #include "../tensor/thread_state.h"
 #include "checks.h"
+#include "fused_update.h"
 #include "gradients.h"
-#include "masters.h"
+#include "narrow_weights.h"
+#include "transaction.h"
 
 namespace mantissa::optim {
 
@@ -108,23 +110,20 @@ void Optimizer::zero_grad() {
   for (const Tensor& parameter : parameters_) parameter.zero_grad();
 }
 
-void Optimizer::step() { step_if({}); }
+void Optimizer::step() { OptimizerAccess::step_if(std::array{this}, {}); }
 
-void Optimizer::step_if(const Tensor& apply) {
-  const Scoped modes(thread_state(), {.grad_enabled = false});
+Tensor Optimizer::prepare() {
   const Device device = parameters_.front().device();
+  backend(device).poll();
   convert_in_place(steps_, DType::f64, device);
   for (const Group& g : groups_) convert_in_place(g.rate, DType::f64, device);
-  update_if(apply);
-  count_step(apply);
-}
-
-void Optimizer::update_if(const Tensor& apply) {
-  if (apply.defined() && apply.item() == 0) return;
-  MasterView masters(parameters_);
-  masters.show();
-  update();
-  masters.hide();
+  Tensor factor = schedule_factor();
+  if (factor.defined()) {
+    require("set_schedule", array_of(isfinite(factor) && factor >= 0),
+            "a schedule counts from step 0, and its factor must be finite and not negative, but is ",
+            &array_of(factor));
+  }
+  return factor;
 }
 
 void Optimizer::count_step(const Tensor& apply) {
@@ -175,7 +174,7 @@ StateDict Optimizer::state_dict() const {
   for (std::size_t p = 0; p < parameters_.size(); ++p) {
     for (const auto& [name, tensor] : state_[p]) result.set(text("state.", p, ".", name), clone(tensor));
     const Tensor& parameter = parameters_[p];
-    if (needs_master(parameter) && state_of(parameter).master.defined()) {
+    if (is_narrow(parameter) && weight_state(parameter).remainder.defined()) {
       result.set(text("master.", p), precise_value(parameter));
     }
   }
@@ -221,9 +220,41 @@ void Optimizer::load_state_dict(const StateDict& state) {
   steps_.copy_(state.at("step_count"));
   for (std::size_t g = 0; g < groups_.size(); ++g) set_lr(state.at(text("param_groups.", g, ".lr")).item(), g);
   state_ = std::move(loaded);
+  std::size_t dropped = 0;
   for (std::size_t p = 0; p < parameters_.size(); ++p) {
-    if (needs_master(parameters_[p]) && masters[p].defined()) state_of(parameters_[p]).master = masters[p];
+    if (!masters[p].defined()) continue;
+    if (is_narrow(parameters_[p]) && !weight_state(parameters_[p]).rounds_at_random) {
+      keep_remainder(parameters_[p], masters[p]);
+    } else {
+      ++dropped;
+    }
   }
+  if (dropped > 0)
+    warn(text(name_, "::load_state_dict: these weights have no use for masters, so the ", dropped,
+              " saved ones are dropped"));
 }
 
 }  // namespace mantissa::optim
+
+void mantissa::detail::OptimizerAccess::step_if(std::span<optim::Optimizer* const> optimizers, Tensor apply) {
+  const Scoped modes(thread_state(), {.grad_enabled = false});
+  std::vector<Tensor> factors;
+  for (optim::Optimizer* optimizer : optimizers) factors.push_back(optimizer->prepare());
+  apply = both(apply, device_is_healthy(optimizers.front()->parameters_.front().device()));
+
+  // Whatever may throw comes first, and can be undone. The fused updates then have nothing left that can fail.
+  std::vector<std::unique_ptr<Transaction>> transactions;
+  std::vector<FusedUpdate> updates;
+  for (std::size_t i = 0; i < optimizers.size(); ++i) {
+    optim::Optimizer& optimizer = *optimizers[i];
+    if (auto* fused = dynamic_cast<FusedOptimizer*>(&optimizer)) {
+      fused->plan(factors[i], apply, updates);
+    } else if (!apply.defined() || apply.item() != 0) {
+      transactions.emplace_back(std::make_unique<Transaction>(optimizer.parameters_, optimizer.state_))->widen();
+      optimizer.update();
+    }
+  }
+  for (const std::unique_ptr<Transaction>& transaction : transactions) transaction->commit();
+  for (const FusedUpdate& update : updates) update.run();
+  for (optim::Optimizer* optimizer : optimizers) optimizer->count_step(apply);
+}

@@ -1,12 +1,17 @@
 #pragma once
 
 #include <optional>
+#include <span>
 
 #include "../autograd/state_dict.h"
 #include "schedule.h"
 
 namespace mantissa::detail {
 struct OptimizerAccess;
+class FusedOptimizer;
+
+/// An optimizer's tensors for one parameter, by name.
+using ParameterState = std::map<std::string, Tensor, std::less<>>;
 
 /// The outcome of one forward and backward pass.
 struct Evaluation {
@@ -78,7 +83,8 @@ class Optimizer {
   Optimizer(const std::vector<Tensor>& parameters, double lr, std::string name = "Optimizer");
 
   /// Changes the parameters. It runs under NoGrad and outside autocast, and only for a step that applies. While it
-  /// runs, 16-bit parameters and their gradients appear in f32, so it need not know of precision.
+  /// runs, 16-bit parameters and their gradients appear in f32, so it need not know of precision. If it throws, the
+  /// parameters and their `state` are restored.
   virtual void update() = 0;
 
   /// A tensor that is kept and saved for `parameter`: of its shape, at least f32, and zero at first.
@@ -91,7 +97,7 @@ class Optimizer {
  private:
   friend struct detail::OptimizerAccess;
   friend class ClosureOptimizer;
-  friend class FusedOptimizer;
+  friend class detail::FusedOptimizer;
   friend class LBFGS;
 
   struct Group {
@@ -99,15 +105,14 @@ class Optimizer {
     GroupOptions options;
     Tensor rate;  // options.lr, on the device
   };
-  using State = std::map<std::string, Tensor, std::less<>>;
+  using State = detail::ParameterState;
 
-  /// Updates, unless `apply` is defined and false.
-  virtual void update_if(const Tensor& apply);
   /// Fails on settings or state that this optimizer cannot use.
   virtual void check_group(const GroupOptions& /*options*/) const {}
   virtual void check_state(std::size_t parameter, const State& state) const;
 
-  void step_if(const Tensor& apply);
+  /// Moves the counters to the parameters' device, and returns the schedule's factor, checked.
+  Tensor prepare();
   void count_step(const Tensor& apply);
   std::size_t index_of(const Tensor& parameter) const;
   const Group& group(std::size_t index) const;
@@ -154,6 +159,8 @@ class ClosureOptimizer : public Optimizer {
   friend class Optimizer;
   friend struct detail::OptimizerAccess;
   void update() final;
+  /// Is told of each step before its first evaluation.
+  virtual void begin_step() {}
   /// Takes one step, and says whether it applied.
   bool step_with(const std::function<detail::Evaluation()>& evaluate);
 };
@@ -164,7 +171,8 @@ namespace mantissa::detail {
 
 /// How amp drives an optimizer.
 struct OptimizerAccess {
-  static void step_if(optim::Optimizer& optimizer, const Tensor& apply) { optimizer.step_if(apply); }
+  /// Steps all of them or none: none if `apply` is defined and false, or if one throws.
+  static void step_if(std::span<optim::Optimizer* const> optimizers, Tensor apply);
   static bool step_with(optim::ClosureOptimizer& optimizer, const std::function<Evaluation()>& evaluate) {
     return optimizer.step_with(evaluate);
   }

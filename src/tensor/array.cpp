@@ -24,7 +24,8 @@ Array Array::from_host(const void* values, const Shape& shape, DType dtype, Devi
 }
 
 void Array::to_host(void* values) const {
-  if (numel_ > 0) backend(device()).download(values, contiguous(*this).data(), bytes());
+  if (numel_ == 0) return backend(device()).wait();  // a read reports errors, even if it has nothing to copy
+  backend(device()).download(values, contiguous(*this).data(), bytes());
 }
 
 bool Array::has_repeats() const {

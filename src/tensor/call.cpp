@@ -4,33 +4,35 @@
 
 namespace mantissa {
 
-bool cuda_available() { return false; }
+void synchronize(Device device) { detail::backend(device).wait(); }
 
 namespace detail {
 
-Backend& backend(Device device) {
-  if (device.is_cuda()) fail("Device", "cannot use ", device, ": this build of Mantissa has no CUDA back end");
-  return cpu_backend();
-}
+Backend& backend(Device device) { return device.is_cuda() ? cuda_backend(device.index()) : cpu_backend(); }
 
 void launch(const Call& call) {
-  const Device device = call.out[0]->device();
+  const Array& first = *(call.out[0] ? call.out[0] : call.in[0]);
   for (const Operands& operands : {call.in, call.out}) {
     for (const Array* array : operands) {
-      if (array && array->device() != device) {
-        fail(call.name, "the tensors are on different devices, ", device, " and ", array->device(),
-             ": move one with to(device)");
-      }
+      if (array) require_same_device(call.name, first, *array);
     }
   }
-  backend(device).run(call);
+  backend(first.device()).run(call);
   for (const Array* array : call.out) {
     if (array) ++array->storage()->version;
   }
 }
 
+void fail_devices(const char* op, Device a, Device b) {
+  fail(op, "the tensors are on different devices, ", a, " and ", b, ": move one with to(device)");
+}
+
 void fail_index(const char* op, std::int64_t index, std::int64_t size) {
   fail(op, "the index ", index, " is out of range for an axis of size ", size);
+}
+
+void fail_requirement(const char* op, const char* message, const double* value) {
+  fail(op, message, value ? text(*value) : "");
 }
 
 }  // namespace detail

@@ -11,7 +11,7 @@
 namespace mantissa::detail {
 
 /// Each kind's operands and scalars are given with its op ids, below. `?` marks an operand that may be null.
-enum class Kind : std::uint8_t { map, reduce, matmul, rows, order, index, random, update, rescale };
+enum class Kind : std::uint8_t { map, reduce, matmul, rows, order, index, random, update, rescale, quantize, require };
 
 // map: out {result}, in {a?, b?, c?, y?, g?}, which broadcast to the result. A null a, b or c is the scalar with its
 // index. The op is a MapOp (elementwise.h). Variant 0 is its value, and variant 1 + i the gradient of input i.
@@ -19,7 +19,13 @@ enum class Kind : std::uint8_t { map, reduce, matmul, rows, order, index, random
 /// out {result, contiguous}, in {x}. `variant` trailing axes of x are reduced. A sum is divided by scalar 0.
 enum class ReduceOp : std::uint8_t { sum, max, min, argmax, argmin };
 
-// matmul: out {[B, M, N], contiguous}, in {[B, M, K], [B, K, N], bias [N]?}. All inputs have one dtype.
+/// out {[B, M, N], contiguous}, in {[B, M, K], [B, K, N], bias [N]?, scale?}: a b scale + bias. The matrices and the
+/// bias have one dtype, and there is no scale, unless the op is `fp8`.
+enum class ProductOp : std::uint8_t {
+  exact,
+  tf32,  ///< f32 operands are rounded to 10 mantissa bits
+  fp8,   ///< the matrices are E4M3 or E5M2, but not both E5M2; B is 1; the scale is an f32
+};
 
 /// Ops along the last axis. All operands agree on the other axes.
 enum class RowOp : std::uint8_t {
@@ -49,13 +55,19 @@ enum class IndexOp : std::uint8_t {
 /// out {result, contiguous; generator state}. See philox.h for the scalars.
 enum class RandomOp : std::uint8_t { uniform, normal, integer };
 
-/// out {weight, master?, first moment?, second moment?, step count?} for each parameter; in {rate, apply?} and then
-/// each parameter's gradient. A false `apply` makes it do nothing. See update.h for the scalars.
-enum class UpdateOp : std::uint8_t { sgd, adam, adamw };
+/// out {weight, remainder?, first moment?, second moment?, step count?} for each parameter; in {rate?, apply?} and then
+/// each parameter's gradient. A false `apply` makes it do nothing. See update.h for the remainder and the scalars.
+enum class UpdateOp : std::uint8_t { sgd, adam, adamw, assign };
 constexpr std::size_t update_outputs = 5;
 
 // rescale: in {factor?, gradients...}, out {norm, gradients... if there is a factor}. Multiplies the gradients by the
 // f64 factor in place, and gives the f64 L2 norm of what is then stored, which is finite only if all of that is.
+
+// quantize: out {f64 [amax, saturated], codes?}, in {x, scale?}. Measures x, and with an f32 scale, writes it scaled
+// to contiguous FP8 codes (see quantize.h). Scalar 0 is the format's largest value.
+
+// require: in {boolean condition, f64 value?}. A false condition is an error, whose text is the call's message and
+// then the value.
 
 /// A borrowed list of operands.
 class Operands {
@@ -84,7 +96,11 @@ struct Call {
   Operands out = {};
   Operands in = {};
   std::array<double, 4> scalars = {};
+  const char* message = "";  // like `name`, a literal, so that a device can report it later
 };
+
+/// Kinds of product that not every device has.
+enum class Feature : std::uint8_t { none, bf16, tf32, fp8 };
 
 /// Memory and kernels on one device.
 class Backend {
@@ -95,17 +111,40 @@ class Backend {
   virtual void download(void* host, const void* from, std::size_t bytes) = 0;
   virtual void run(const Call& call) = 0;
 
+  virtual bool has(Feature /*feature*/) const { return true; }
+  /// The device, for messages.
+  virtual std::string describe() const = 0;
+
+  // A device that runs behind the host cannot throw when a kernel finds an error. It keeps the first one, and
+  // `download`, `wait` and `poll` throw it. Until then, `healthy` is false on the device, and no optimizer updates.
+
+  /// A boolean on the device, or null if kernels throw at once.
+  virtual const Array* healthy() { return nullptr; }
+  /// Waits for all kernels so far.
+  virtual void wait() {}
+  /// Throws an error that has already come back, and otherwise does not wait.
+  virtual void poll() {}
+
  protected:
   ~Backend() = default;  // back ends are never destroyed, because static tensors may outlive them
 };
 
 Backend& backend(Device device);
 Backend& cpu_backend();
+/// Defined in src/cuda, by the back end or by a stub. Throws if the device cannot be used.
+Backend& cuda_backend(int index);
 
 /// Runs a call on the device of its operands, and bumps the versions of its outputs.
 void launch(const Call& call);
 
+[[noreturn]] void fail_devices(const char* op, Device a, Device b);
+inline void require_same_device(const char* op, const Array& a, const Array& b) {
+  if (a.device() != b.device()) fail_devices(op, a.device(), b.device());
+}
+
 /// The error for an index or label outside [0, size).
 [[noreturn]] void fail_index(const char* op, std::int64_t index, std::int64_t size);
+/// The error of a `require` call.
+[[noreturn]] void fail_requirement(const char* op, const char* message, const double* value);
 
 }  // namespace mantissa::detail

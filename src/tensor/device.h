@@ -32,6 +32,9 @@ std::ostream& operator<<(std::ostream& out, Device device);
 /// Whether this build has the CUDA back end, and the machine a GPU for it.
 bool cuda_available();
 
+/// Waits until `device` has run every op so far, and throws any error that they found. Reading a tensor does this too.
+void synchronize(Device device);
+
 /// Sets how many threads CPU kernels may use. Results are the same bits for any count.
 void set_num_threads(int count);
 /// How many threads CPU kernels may use: OpenMP's default until it is set, and 1 in a build without OpenMP.

@@ -19,6 +19,19 @@ constexpr DType dtype_of = std::is_same_v<S, double>  ? DType::f64
                            : std::is_same_v<S, float> ? DType::f32
                                                       : DType::i64;
 
+/// Calls `function(S{})` with the C++ type S of a compute type.
+template <class Function>
+void with_float_type(DType compute, const Function& function) {
+  if (compute == DType::f64) return function(double{});
+  function(float{});
+}
+
+template <class Function>
+void with_compute_type(DType compute, const Function& function) {
+  if (compute == DType::i64) return function(std::int64_t{});
+  with_float_type(compute, function);
+}
+
 /// A C++ conversion with every case defined: a float truncates to an integer and saturates, and NaN gives 0.
 template <class To, class From>
 MANTISSA_SHARED To cast_number(From value) {

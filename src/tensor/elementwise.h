@@ -1,4 +1,5 @@
-// The table of elementwise ops. Each row gives a CPU kernel, a differentiable backward, and cases in the tests.
+// The table of elementwise ops. Each row gives a CPU and a CUDA kernel, a differentiable backward, and cases in the
+// tests.
 #pragma once
 
 #include <array>

@@ -1,8 +1,8 @@
 // The value and the derivatives of every elementwise op, each written once over a number type T.
 //
-// T is a SIMD vector in the CPU kernels, and a Tensor when backward itself has to be differentiable. `value` maps the
-// inputs a, b, c to the result y. `da`, `db` and `dc` map the result's gradient g to an input's gradient.
-// elementwise.h lists the ops, and says what each derivative reads.
+// T is a SIMD vector on the CPU, one number on a GPU, and a Tensor when backward itself has to be differentiable.
+// `value` maps the inputs a, b, c to the result y. `da`, `db` and `dc` map the result's gradient g to an input's
+// gradient. elementwise.h lists the ops, and says what each derivative reads.
 #pragma once
 
 #include "portable.h"
@@ -69,7 +69,6 @@ struct Not          { FORMULA(value, where(a == 0.0, 1.0, 0.0)) };
 struct IsNan        { FORMULA(value, where(a != a, 1.0, 0.0)) };
 struct IsInf        { FORMULA(value, where(a == a && a * 0.0 != 0.0, 1.0, 0.0)) };
 struct IsFinite     { FORMULA(value, where(a * 0.0 == 0.0, 1.0, 0.0)) };
-// clang-format on
 
 // A comparison with NaN is false. The selections below are arranged so that a NaN then comes through.
 
@@ -79,8 +78,8 @@ struct Relu {
 };
 
 struct LeakyRelu {  // b is the slope
-  FORMULA(value, where(a < 0.0, a* b, a))
-  FORMULA(da, where(a <= 0.0, g* b, g))
+  FORMULA(value, where(a < 0.0, a * b, a))
+  FORMULA(da, where(a <= 0.0, g * b, g))
 };
 
 struct Maximum {  // a tie shares the gradient
@@ -97,7 +96,7 @@ struct Minimum {
 
 struct Clamp {  // a between b and c; where the bounds cross, c wins
   FORMULA(value, where(a != a, a, where(a > c || b > c || c != c, c, where(a < b || b != b, b, a))))
-  FORMULA(da, where(a<b || a> c, 0.0, g))
+  FORMULA(da, where(a < b || a > c, 0.0, g))
   FORMULA(db, where(a < b && b <= c, g, 0.0))
   FORMULA(dc, where(a > c || b > c, g, 0.0))
 };
@@ -110,19 +109,19 @@ struct Where {  // c is the condition
 
 struct Pow {  // the selections keep 0 x inf out of the derivatives at a = 0
   FORMULA(value, pow(a, b))
-  FORMULA(da, g* b* pow(a, where(a == 0.0 && b == 0.0, 0.0, b - 1.0)))
-  FORMULA(db, g* pow(a, b) * log(where(a == 0.0 && b >= 0.0, 1.0, a)))
+  FORMULA(da, g * b * pow(a, where(a == 0.0 && b == 0.0, 0.0, b - 1.0)))
+  FORMULA(db, g * pow(a, b) * log(where(a == 0.0 && b >= 0.0, 1.0, a)))
 };
 
 struct Atan2 {
   FORMULA(value, atan2(a, b))
-  FORMULA(da, g* b / (a * a + b * b))
-  FORMULA(db, -g* a / (a * a + b * b))
+  FORMULA(da, g * b / (a * a + b * b))
+  FORMULA(db, -g * a / (a * a + b * b))
 };
 
 struct Softplus {  // log(1 + e^a), arranged so that exp cannot overflow
   FORMULA(value, where(a < 0.0, 0.0, a) + log1p(exp(-abs(a))))
-  FORMULA(da, g* sigmoid(a))
+  FORMULA(da, g * sigmoid(a))
 };
 
 /// The derivative of a x sigmoid(u), given s = sigmoid(u) and the derivative of u.
@@ -132,29 +131,36 @@ MANTISSA_SHARED T gate_slope(const T& a, const T& s, const U& du) {
 }
 
 struct Silu {
-  FORMULA(value, a* sigmoid(a))
-  FORMULA(da, g* gate_slope(a, sigmoid(a), 1.0))
+  FORMULA(value, a * sigmoid(a))
+  FORMULA(da, g * gate_slope(a, sigmoid(a), 1.0))
 };
 
 struct Gelu {  // a times the normal distribution function; erfc keeps the left tail from cancelling
   static constexpr double root_half = 0.7071067811865476;
   static constexpr double density_at_0 = 0.3989422804014327;
   FORMULA(value, 0.5 * a * erfc(a * -root_half))
-  FORMULA(da, g*(0.5 + 0.5 * erf(a * root_half) + a * density_at_0 * exp(-0.5 * a * a)))
+  FORMULA(da, g * (0.5 + 0.5 * erf(a * root_half) + a * density_at_0 * exp(-0.5 * a * a)))
 };
 
 struct GeluTanh {  // a (1 + tanh(u)) / 2 = a sigmoid(2u), with u = sqrt(2 / pi) (a + 0.044715 a^3)
   static constexpr double k1 = 2 * 0.7978845608028654;
   static constexpr double k3 = k1 * 0.044715;
-  FORMULA(value, a* sigmoid(a*(k1 + k3 * a * a)))
-  FORMULA(da, g* gate_slope(a, sigmoid(a*(k1 + k3 * a * a)), k1 + 3 * k3 * a * a))
+  FORMULA(value, a * sigmoid(a * (k1 + k3 * a * a)))
+  FORMULA(da, g * slope(where(a > 30.0, 30.0, where(a < -30.0, -30.0, a))))  // flat by then; the cube could overflow
+
+  template <class T>
+  MANTISSA_SHARED static T slope(const T& a) {
+    return gate_slope(a, sigmoid(a * (k1 + k3 * a * a)), k1 + 3 * k3 * a * a);
+  }
 };
 
 struct LogitLoss {  // binary cross-entropy of the logit a against the probability b
-  FORMULA(value, where(a < 0.0, -b* a, (1.0 - b) * a) + log1p(exp(-abs(a))))
-  FORMULA(da, g*(sigmoid(a) - b))
-  FORMULA(db, -g* a)
+  FORMULA(value, where(a < 0.0, -b * a, (1.0 - b) * a) + log1p(exp(-abs(a))))
+  FORMULA(da, g * (sigmoid(a) - b))
+  FORMULA(db, -g * a)
 };
+
+// clang-format on
 
 #undef FORMULA
 

@@ -1,6 +1,7 @@
 #include "kernels.h"
 
 #include <bit>
+#include <cmath>
 #include <mutex>
 
 namespace mantissa::detail {
@@ -127,16 +128,17 @@ Array reduce(ReduceOp op, const Array& x, AxisSet axes, DType dtype, double divi
   return result;
 }
 
-Array multiply(const Array& a, const Array& b, const Array* bias, DType dtype) {
+Array multiply(const Array& a, const Array& b, const Array* bias, DType dtype, ProductOp op, const Array* scale) {
   Array result(with_size(a.shape(), a.rank() - 1, b.shape().back()), dtype, a.device());
   const Array left = as_batch(a);
   const Array right = as_batch(b);
   const Array out = as_batch(result);
   launch({.name = "matmul",
           .kind = Kind::matmul,
+          .op = static_cast<int>(op),
           .compute = compute_type(a.dtype()),
           .out = {&out},
-          .in = {&left, &right, bias}});
+          .in = {&left, &right, bias, scale}});
   return result;
 }
 
@@ -184,6 +186,20 @@ Array rescale(const char* name, const std::vector<const Array*>& arrays, const A
   out[0] = &norm;
   launch({.name = name, .kind = Kind::rescale, .compute = DType::f64, .out = out, .in = in});
   return norm;
+}
+
+Array quantize(const Array& x, const Array* scale, const Array* codes) {
+  Array range({2}, DType::f64, x.device());
+  launch({.name = "quantize",
+          .kind = Kind::quantize,
+          .out = {&range, codes},
+          .in = {&x, scale},
+          .scalars = {codes ? finfo(codes->dtype()).max : INFINITY}});
+  return range;
+}
+
+void require(const char* name, const Array& condition, const char* message, const Array* value) {
+  launch({.name = name, .kind = Kind::require, .in = {&condition, value}, .message = message});
 }
 
 }  // namespace mantissa::detail

@@ -35,7 +35,8 @@ Array cast_weight(const Array& array, DType dtype);
 Array reduce(ReduceOp op, const Array& x, AxisSet axes, DType dtype, double divisor = 1);
 
 /// [.., M, K] times [.., K, N] with equal leading axes, plus an optional bias of [N], rounded once to `dtype`.
-Array multiply(const Array& a, const Array& b, const Array* bias, DType dtype);
+Array multiply(const Array& a, const Array& b, const Array* bias, DType dtype, ProductOp op = ProductOp::exact,
+               const Array* scale = nullptr);
 
 /// Launches a RowOp, in the compute type of its first input.
 void rows_into(const char* name, RowOp op, Operands out, Operands in, int variant = 0, double scalar = 0);
@@ -51,5 +52,11 @@ Array scatter_add(const char* name, const Array& table, std::size_t axis, const 
 
 /// Multiplies the arrays by an f64 `factor` in place, if there is one, and returns their joint L2 norm in f64.
 Array rescale(const char* name, const std::vector<const Array*>& arrays, const Array* factor);
+
+/// Returns f64 {amax, saturated} of `x`. With a scale, also writes `x` times that to FP8 `codes`, saturating.
+Array quantize(const Array& x, const Array* scale = nullptr, const Array* codes = nullptr);
+
+/// Fails with the literals `name` and `message`, and an optional f64 value, unless `condition` holds. Never waits.
+void require(const char* name, const Array& condition, const char* message, const Array* value = nullptr);
 
 }  // namespace mantissa::detail

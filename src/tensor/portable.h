@@ -1,6 +1,7 @@
 // What code needs in order to compile for every back end.
 #pragma once
 
+#include <cstdint>
 #include <cstring>
 
 // Marks a formula that all back ends share. It is always inlined, so the linker never has to choose between copies
@@ -11,14 +12,22 @@
 #define MANTISSA_SHARED __attribute__((always_inline)) inline
 #endif
 
+// The same, for a function that only the host runs.
+#define MANTISSA_HOST __attribute__((always_inline)) inline
+
 namespace mantissa::detail {
 
 template <class To, class From>
 MANTISSA_SHARED To bit_cast(const From& from) {
   static_assert(sizeof(To) == sizeof(From));
   To to;
-  memcpy(&to, &from, sizeof to);
+  memcpy(static_cast<void*>(&to), &from, sizeof to);
   return to;
+}
+
+/// a / b, for numbers that are not negative. A GPU divides 32 bits many times faster than 64.
+MANTISSA_SHARED std::int64_t quotient(std::int64_t a, std::int64_t b) {
+  return (a | b) >> 32 == 0 ? static_cast<std::uint32_t>(a) / static_cast<std::uint32_t>(b) : a / b;
 }
 
 template <class T>

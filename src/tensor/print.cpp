@@ -1,7 +1,7 @@
 // Formats the elements of an array for people to read.
 #include <algorithm>
+#include <charconv>
 #include <cmath>
-#include <cstdio>
 
 #include "array.h"
 #include "element.h"
@@ -14,9 +14,6 @@ constexpr std::int64_t summarise_above = 1000;  // elements
 constexpr std::int64_t edge = 3;                // items shown at each end of a summarised axis
 constexpr std::size_t line_width = 100;
 
-/// Enough digits to tell neighbouring values of a 16-bit or 8-bit type apart, and a readable number for the others.
-int significant_digits(DType dtype) { return dtype == DType::f64 ? 10 : dtype == DType::f32 ? 6 : 5; }
-
 std::string format_element(const Array& element) {
   const DType dtype = element.dtype();
   if (dtype == DType::boolean) return load_element<std::int64_t>(dtype, element.data(), 0) != 0 ? "true" : "false";
@@ -24,8 +21,11 @@ std::string format_element(const Array& element) {
   const auto value = load_element<double>(dtype, element.data(), 0);
   if (std::isnan(value)) return "nan";
   char digits[32];
-  std::snprintf(digits, sizeof digits, "%.*g", significant_digits(dtype), value);
-  return digits;
+  // The fewest digits that tell a float or a double from its neighbours, and for the narrow types five.
+  char* end = std::end(digits);
+  if (dtype == DType::f64) return {digits, std::to_chars(digits, end, value).ptr};
+  if (dtype == DType::f32) return {digits, std::to_chars(digits, end, static_cast<float>(value)).ptr};
+  return {digits, std::to_chars(digits, end, value, std::chars_format::general, 5).ptr};
 }
 
 struct Printer {

@@ -8,6 +8,8 @@ namespace mantissa {
 
 void Shape::fail_rank() { detail::fail("Shape", "a tensor can have at most ", max_rank, " axes"); }
 
+void Shape::fail_axis(std::int64_t axis) const { detail::fail("Shape", "there is no axis ", axis, " in ", *this); }
+
 std::string to_string(const Shape& shape) {
   std::string result = "[";
   for (std::size_t i = 0; i < shape.size(); ++i) result += (i > 0 ? ", " : "") + std::to_string(shape[i]);

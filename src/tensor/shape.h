@@ -1,5 +1,6 @@
 #pragma once
 
+#include <concepts>
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
@@ -27,9 +28,10 @@ class Shape {
 
   std::size_t size() const { return rank_; }
   bool empty() const { return rank_ == 0; }
-  std::int64_t& operator[](std::size_t axis) { return sizes_[axis]; }
-  std::int64_t operator[](std::size_t axis) const { return sizes_[axis]; }
-  std::int64_t back() const { return sizes_[rank_ - 1]; }
+  /// The size of an axis. A negative one counts from the end.
+  std::int64_t& operator[](std::int64_t axis) { return sizes_[place(axis)]; }
+  std::int64_t operator[](std::int64_t axis) const { return sizes_[place(axis)]; }
+  std::int64_t back() const { return (*this)[-1]; }
   const std::int64_t* begin() const { return sizes_; }
   const std::int64_t* end() const { return sizes_ + rank_; }
 
@@ -41,13 +43,20 @@ class Shape {
   friend bool operator==(const Shape& a, const Shape& b) {
     if (a.rank_ != b.rank_) return false;
     for (std::size_t i = 0; i < a.rank_; ++i) {
-      if (a[i] != b[i]) return false;
+      if (a.sizes_[i] != b.sizes_[i]) return false;
     }
     return true;
   }
 
  private:
   [[noreturn]] static void fail_rank();
+  [[noreturn]] void fail_axis(std::int64_t axis) const;
+
+  [[gnu::always_inline]] std::size_t place(std::int64_t axis) const {
+    const std::size_t index = static_cast<std::size_t>(axis) + (axis < 0 ? rank_ : 0);
+    if (index >= rank_) fail_axis(axis);
+    return index;
+  }
 
   std::size_t rank_ = 0;
   std::int64_t sizes_[max_rank] = {};
@@ -57,7 +66,10 @@ class Shape {
 struct Axes : Shape {
   using Shape::Shape;
   Axes() = default;
-  Axes(std::int64_t axis) : Shape{axis} {}
+  template <std::integral T>
+  requires(!std::same_as<T, bool>)  // so that neither `max(x, 0.5)` nor `sum(x, true)` compiles
+      Axes(T axis)
+      : Shape{static_cast<std::int64_t>(axis)} {}
 };
 
 /// Such as "[2, 3]".

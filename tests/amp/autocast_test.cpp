@@ -171,7 +171,8 @@ TEST_CASE("fp64 mode: widens floats, leaves integers, and restores the default d
   {
     const amp::Fp64 fp64;
     CHECK_EQ((1 / third).item(), 1.0 / 3);
-    CHECK_EQ(zeros({}).dtype(), f64);
+    CHECK_EQ(std::vector{zeros({}).dtype(), parameter(third).dtype()}, std::vector(2, f64));
+    CHECK_EQ(values({full_like(third, 0.1), pad(unsqueeze(third, 0), {1, 0}, 0.1)}), Values{0.1, 0.1, 3});
     CHECK_EQ((arange(2) + 1).dtype(), i64);
     CHECK_EQ(probe({}), std::vector(5, f64));
     CHECK(amp::autocast_state().is_fp64());

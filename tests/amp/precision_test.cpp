@@ -19,7 +19,8 @@ struct Training {
     return precision.step(adam, [&] { return loss(); }, {.clip_norm = 1});
   }
   Values state() const {
-    return values({tensor(values(model.state_dict()), DType::f64), tensor(values(adam.state_dict()), DType::f64)});
+    return values({tensor(values(model.state_dict()), DType::f64), tensor(values(adam.state_dict()), DType::f64),
+                   tensor(precision.scale() == 1 ? values(precision.state_dict()) : Values(), DType::f64)});
   }
 
   Tensor x = (manual_seed(0), randn({200, 40}));
@@ -58,7 +59,12 @@ TEST_CASE("precision: names") {
                                                                       {"16-mixed", "fp16-mixed"},
                                                                       {"amp_fp16", "fp16-mixed"},
                                                                       {"Bf16", "bf16-mixed"},
-                                                                      {"amp_bf16", "bf16-mixed"}}) {
+                                                                      {"amp_bf16", "bf16-mixed"},
+                                                                      {"TF32", "tf32"},
+                                                                      {"16-true", "fp16-true"},
+                                                                      {"bf16-true", "bf16-true"},
+                                                                      {"fp8", "fp8-mixed"},
+                                                                      {"amp_fp8", "fp8-mixed"}}) {
     CHECK_EQ(Precision(alias).name(), name);
   }
   CHECK_ERROR(Precision("half"), "\"half\"", "fp64", "fp32", "fp16-mixed", "bf16-mixed");
@@ -81,7 +87,7 @@ TEST_CASE("precision: every mode learns as fp64 does, with the same bits on one 
     INFO(mode);
     CHECK(losses(mode, 1, Device::cpu()) == losses(mode, 2, Device::cpu()));
     for (const Device device : test_devices())
-      CHECK_CLOSE(losses(mode, 1, device).first, exact, mode == "fp32" ? 1e-4 : 0.03);
+      CHECK_CLOSE(losses(mode, 1, device).first, exact, mode == "fp32" ? 1e-4 : mode == "fp8-mixed" ? 0.15 : 0.03);
   }
 }
 
@@ -96,6 +102,7 @@ TEST_CASE("precision: a skipped step changes nothing, in every mode, and says wh
       CHECK_EQ(t.precision.step(t.adam, [&] { return t.loss() + INFINITY; }).skip_reason(),
                SkipReason::non_finite_loss);
       CHECK_EQ(t.precision.step(t.adam, [] { return Tensor(); }).skip_reason(), SkipReason::no_loss);
+      CHECK_EQ(t.precision.step(t.adam, [] { return std::nullopt; }).scale(), scale);
       CHECK_THROWS_AS(t.precision.step(t.adam, [&]() -> Tensor { throw std::logic_error("no"); }), std::logic_error);
       CHECK_EQ(t.precision.scale(), scale);
 
@@ -120,6 +127,7 @@ TEST_CASE("precision: of ten attempts with three overflows, Adam and the schedul
 }
 
 TEST_CASE("precision: a run that only skips ends in an error that names the cause") {
+  const Warnings of_no_fp8_product;
   for (const std::string& mode : all_modes) {
     Precision precision(mode);
     const Tensor w = parameter(ones({1}));

@@ -92,6 +92,7 @@ TEST_CASE("scaler: calls in a wrong order say the right one") {
   scaled.backward();
   scaler.unscale(loop.sgd);
   CHECK_ERROR(scaler.unscale(loop.sgd), "already been unscaled");
+  CHECK_ERROR(scaler.scale(sum(loop.w)), "added to unscaled");
   scaler.step(loop.sgd);
   CHECK_ERROR(scaler.step(loop.sgd), "already stepped");
   CHECK_ERROR(scaler.unscale(loop.sgd), "already stepped");

@@ -167,13 +167,19 @@ TEST_CASE("op table: large inputs, with the same bits for any number of threads"
 }
 
 TEST_CASE("op table: gradients to second order") {
-  for_each_case(false, [](const OpRow& row, const Inputs& inputs, Device device) {
+  // The whole Jacobian is taken, so this is for the smallest cases. Each row must have one with values in it.
+  std::map<std::string, int> checked;
+  for_each_case(false, [&](const OpRow& row, const Inputs& inputs, Device device) {
     const Tensors x = each_floating(make_inputs(row, inputs, DType::f64, device), parameter);
     const Tensor y = row.op(x);
     CHECK_EQ(y.requires_grad(), is_floating(y.dtype()));
-    if (!y.requires_grad() || values(x).size() > 50 || all(isfinite(y)).item() == 0) return;
+    if (!y.requires_grad()) return;
+    const bool is_small = values(x).size() <= 50 && all(isfinite(y)).item() != 0;
+    checked[row.name] += is_small && !values(x).empty() ? 1 : 0;
+    if (!is_small) return;
     CHECK_NOTHROW(gradcheck(row.op, x, {.atol = 1e-7, .rtol = 1e-6, .order = 2}));
   });
+  for (const auto& row : checked) CHECK_MESSAGE(row.second > 0, row.first);
 }
 
 TEST_CASE("op table: the fused backward agrees with the composed one, on strided inputs, and in every dtype") {

@@ -53,7 +53,15 @@ void add_reduction_rows(std::vector<OpRow>& table) {
   REDUCTION(argmin, index, false, static_cast<double>(std::ranges::min_element(v) - v.begin()));
   REDUCTION(any, boolean, true, std::ranges::count(v, 0.0) < std::ssize(v));
   REDUCTION(all, boolean, true, std::ranges::count(v, 0.0) == 0);
-  REDUCTION(norm, real, true, std::sqrt(squares_about(v, 0)));
+  for (const double p : {2.0, 3.0}) {
+    auto powers = [p](Values v) {
+      for (double& value : v) value = std::pow(std::abs(value), p);
+      return std::pow(total(v), 1 / p);
+    };
+    add_reduction(
+        table, "norm", [p](const Tensor& x, const Axes& axes, bool keepdim) { return norm(x, p, axes, keepdim); },
+        powers, Gives::real, true);
+  }
   REDUCTION(logsumexp, real, true, log_sum_exp(v));
   add_reduction(
       table, "var", [](const Tensor& x, const Axes& axes, bool keepdim) { return var(x, axes, {.keepdim = keepdim}); },

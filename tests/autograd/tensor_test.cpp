@@ -4,6 +4,17 @@
 static_assert(std::is_assignable_v<Tensor&, Tensor> && !std::is_assignable_v<Tensor, Tensor>);
 static_assert(!std::is_assignable_v<Tensor, double> && !std::is_assignable_v<Tensor&, double>);
 
+// Neither `max(x, 0.5)` nor `sum(x, true)` is taken for an axis.
+static_assert(std::is_convertible_v<std::size_t, Axes> && !std::is_convertible_v<double, Axes> &&
+              !std::is_convertible_v<bool, Axes>);
+
+TEST_CASE("tensor: a shape is indexed from either end, and no further") {
+  const Shape shape = zeros({4, 5, 6}).shape();
+  CHECK_EQ(Shape{shape[-1], shape[-3], shape[1]}, Shape{6, 4, 5});
+  CHECK_ERROR(shape[3], "no axis 3", "[4, 5, 6]");
+  CHECK_ERROR(shape[-4], "no axis -4");
+}
+
 TEST_CASE("tensor: creation") {
   CHECK_EQ(tensor({1, 2, 3, 4, 5, 6}, {2, 3}).shape(), std::vector<int64_t>{2, 3});
   CHECK_EQ(tensor({7}, {}).dim(), 0);
@@ -21,6 +32,7 @@ TEST_CASE("tensor: creation") {
   CHECK_ERROR(tensor({1, 2, 3}, {2, 2}), "tensor", "[2, 2]", "got 3");
   CHECK_ERROR(tensor({1.5}, DType::i64), "i64", "1.5");
   CHECK_ERROR(full({1}, 256, DType::u8), "full", "256");
+  CHECK_ERROR(full({}, 0x1p53 + 1, DType::i64), "2^53");
   CHECK_ERROR(arange(0, 1, 0), "arange", "steps of 0");
   CHECK_ERROR(arange(3, 1), "arange");
   CHECK_ERROR(ones({2}).item(), "item", "f32[2]");
@@ -52,6 +64,8 @@ TEST_CASE("tensor: promotion") {
   CHECK_EQ(values((arange(2) > 0) + 1), Values{1, 2});
   CHECK_EQ((full({}, 0x1p24 + 1, i64) > 0x1p24).item(), 1);
   CHECK_EQ(where(arange(2) > 0, 1.0, 0.0).dtype(), f32);
+  CHECK_EQ(values({full({}, 0.1, f16) == 0.1, clamp(ones({}, bf16), 0, 0.1) <= 0.1, ones({}, f8e4m3) < 1e6}),
+           Values{1, 1, 1});
   CHECK_ERROR(ones({1}, u8) + 300, "add", "u8", "300");
   CHECK_ERROR(arange(2) + INT64_MAX, "2^53");
   CHECK_ERROR(where(ones({1}), 1, 0), "boolean");
@@ -117,5 +131,6 @@ TEST_CASE("tensor: printing") {
   CHECK_EQ(to_string(arange(2) > 0), "tensor([false,  true], boolean[2])");
   CHECK_EQ(to_string(arange(5000)), "tensor([   0,    1,    2, ..., 4997, 4998, 4999], i64[5000])");
   CHECK_EQ(to_string(zeros({2, 0})), "tensor([], f32[2, 0])");
+  CHECK_EQ(to_string(tensor({0.1, 1 + 0x1p-23})), "tensor([      0.1, 1.0000001], f32[2])");
   CHECK_EQ(to_string(Tensor()), "tensor(undefined)");
 }

@@ -69,6 +69,31 @@ TEST_CASE("module: loading state is all or nothing") {
   CHECK_EQ(net.tied.dtype(), DType::f32);
 }
 
+TEST_CASE("module: its own state can be loaded in another order") {
+  nn::Sequential net(nn::Linear(1, 1, {.bias = false}), nn::Linear(1, 1, {.bias = false}));
+  const Values before = values(net.parameters());
+  const StateDict state = net.state_dict();
+  net.load_state_dict({{"0.weight", state.at("1.weight")}, {"1.weight", state.at("0.weight")}});
+  CHECK_EQ(values(net.parameters()), Values{before[1], before[0]});
+}
+
+TEST_CASE("module: a member is replaced by name, and never cut off by assignment") {
+  struct Classifier : nn::Module {
+    nn::Linear head = register_module("head", nn::Linear(2, 3));
+  } net;
+  CHECK_ERROR(net.head = nn::Linear(2, 1), "replace_module");
+  net.head = net.replace_module("head", nn::Linear(2, 1));
+  CHECK_EQ(values(net.parameters()), values({net.head.weight(), net.head.bias()}));
+  CHECK_ERROR(net.replace_module("tail", nn::ReLU()), "\"tail\"");
+  net = Classifier();
+  CHECK_EQ(values(net.parameters()), values({net.head.weight(), net.head.bias()}));
+
+  const nn::Sequential whole(nn::Linear(2, 3), nn::Tanh(), nn::Linear(3, 1));
+  const nn::Sequential front(whole[0], whole[1]);
+  CHECK_EQ(values(front(ones({2}))), values(tanh(whole.at<nn::Linear>(0)(ones({2})))));
+  CHECK_ERROR(whole.at<nn::Linear>(1), "another type");
+}
+
 TEST_CASE("module: bad construction") {
   struct Twice : nn::Module {
     Tensor a = register_parameter("a", ones({1}));

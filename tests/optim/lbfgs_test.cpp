@@ -1,3 +1,4 @@
+#include "mgh_problems.h"
 #include "support/testing.h"
 
 using optim::StopReason;
@@ -25,6 +26,22 @@ TEST_CASE("LBFGS: Rosenbrock, at any scale") {
     CHECK_CLOSE(values(x), {1, 1}, 1e-10);
     CHECK_LT(lbfgs.result().evaluations, 125);
   }
+}
+
+TEST_CASE("LBFGS: the problems of Moré, Garbow and Hillstrom") {
+  for (const mgh::Problem& problem : mgh::standard_problems()) {
+    INFO(problem.name);
+    CHECK(problem.is_solved(mgh::solve(problem, 400, 10)));
+  }
+}
+
+TEST_CASE("LBFGS: parameters that differ by six orders of magnitude, and trials that overflow") {
+  const mgh::Problem scaled = mgh::badly_scaled(mgh::standard_problems()[0]);
+  CHECK(scaled.is_solved(mgh::solve(scaled, 400, 10)));
+  const Tensor x = parameter(full({1}, -1e-3, DType::f32));
+  optim::LBFGS lbfgs({x});
+  lbfgs.step([&] { return exp(1e4 * x) - 2e4 * x; });  // the first trial is e^10000
+  CHECK_CLOSE(values(x), {1e-4 * std::log(2)}, 1e-5);
 }
 
 TEST_CASE("LBFGS: short steps, and a saved state, continue as one long step") {
@@ -89,6 +106,7 @@ TEST_CASE("LBFGS: an exception or a bad start changes nothing") {
   lbfgs.step([&] { return rosenbrock(x) * NAN; });
   CHECK_EQ(values({x, tensor(values(lbfgs.state_dict()), DType::f64)}), before);
 
+  CHECK_EQ(lbfgs.result().reason, StopReason::not_run);
   CHECK_ERROR(lbfgs.step(), "LBFGS", "closure");
   CHECK_ERROR(lbfgs.add_group({parameter(x)}), "one group");
   CHECK_ERROR(optim::LBFGS({x}, {.history_size = 0}), "history_size");

@@ -19,6 +19,6 @@ expect() {
 }
 
 finish() {
-  echo "$passed passed, $failed failed"
+  echo "$passed passed, $failed failed, 0 skipped"
   [ $failed = 0 ]
 }

@@ -17,7 +17,8 @@ using Values = std::vector<double>;
 inline const std::vector<DType> floating_dtypes = {DType::f64,  DType::f32,    DType::f16,
                                                    DType::bf16, DType::f8e4m3, DType::f8e5m2};
 inline const std::vector<DType> integer_dtypes = {DType::i64, DType::i32, DType::u8, DType::boolean};
-inline const std::vector<std::string> all_modes = {"fp64", "fp32", "fp16-mixed", "bf16-mixed"};
+inline const std::vector<std::string> all_modes = {"fp64",       "fp32",      "tf32",      "fp16-mixed",
+                                                   "bf16-mixed", "fp16-true", "bf16-true", "fp8-mixed"};
 
 /// The CPU, and a GPU if there is one.
 std::vector<Device> test_devices();

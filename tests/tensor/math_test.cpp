@@ -122,6 +122,9 @@ TEST_CASE("math: derivatives at the kinks") {
     return values(grad(sum(f(x)), {x})[0]);
   };
   CHECK_EQ(slope(relu, {0}), Values{0});
+  CHECK_EQ(slope(gelu_tanh, {1e20, -1e20}), Values{1, 0});
+  CHECK_EQ(slope([](const Tensor& x) { return norm(x, 1) + norm(x, INFINITY); }, {0, 1, -2}), Values{0, 1, -2});
+  CHECK_ERROR(norm(ones({2}), 0), "norm", "axes come after");
   CHECK_EQ(slope([](const Tensor& x) { return abs(x); }, {0}), Values{0});
   CHECK_EQ(slope([](const Tensor& x) { return norm(x); }, {0, 0}), Values{0, 0});
   CHECK_EQ(slope([](const Tensor& x) { return pow(x, 0.0) + pow(x, 1.0) + pow(x, 2.0); }, {0}), Values{1});

@@ -69,11 +69,16 @@ class CpuBackend final : public Backend {
   void upload(void* to, const void* host, std::size_t bytes) override { std::memcpy(to, host, bytes); }
   void download(void* host, const void* from, std::size_t bytes) override { std::memcpy(host, from, bytes); }
 
+  std::string describe() const override { return "cpu"; }
+
   void run(const Call& call) override {
     switch (call.kind) {
       case Kind::index: return run_index(call);
       case Kind::order: return run_order(call);
       case Kind::random: return run_random(call);
+      case Kind::require:
+        if (*call.in[0]->data<std::uint8_t>() != 0) return;
+        fail_requirement(call.name, call.message, call.in[1] ? call.in[1]->data<double>() : nullptr);
       default: return chosen_set().run(call);
     }
   }

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "../call.h"
+#include "../element.h"
 
 namespace mantissa::detail::cpu {
 
@@ -55,19 +56,6 @@ void parallel_for(std::int64_t count, std::int64_t work_per_item, const Body& bo
       threads, count,
       [](const void* erased, std::int64_t begin, std::int64_t end) { (*static_cast<const Body*>(erased))(begin, end); },
       &body);
-}
-
-/// Calls `function(S{})` with the C++ type S of a compute type.
-template <class Function>
-void with_float_type(DType compute, const Function& function) {
-  if (compute == DType::f64) return function(double{});
-  function(float{});
-}
-
-template <class Function>
-void with_compute_type(DType compute, const Function& function) {
-  if (compute == DType::i64) return function(std::int64_t{});
-  with_float_type(compute, function);
 }
 
 // Kernels that gain nothing from vectors, and so are built once.

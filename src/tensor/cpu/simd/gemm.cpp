@@ -79,8 +79,12 @@ class Product {
 
   Operand<S, pairs> operand(const Array& array, int64_t matrix, std::size_t line_axis, std::size_t depth_axis) const {
     const Shape& strides = array.strides();
-    return {array.data<char>() + matrix * strides[0] * size_of(array.dtype()), array.dtype(), strides[line_axis],
-            strides[depth_axis], array.shape()[depth_axis]};
+    return {array.data<char>() + matrix * strides[0] * size_of(array.dtype()),
+            array.dtype(),
+            strides[line_axis],
+            strides[depth_axis],
+            array.shape()[depth_axis],
+            static_cast<ProductOp>(call_.op) == ProductOp::tf32};
   }
 
   void run_tiles(const Pass& pass, const Rectangle& r) const {
@@ -100,6 +104,7 @@ class Product {
                      .a = pass.a + i * pass.a_stride,
                      .a_stride = pass.a_stride,
                      .b = pass.b + j * pass.depth,
+                     .scale = scale_,
                      .add = pass.add ? pass.add + i * pass.add_stride + j : nullptr,
                      .add_stride = pass.add_stride,
                      .out = staged,
@@ -126,6 +131,7 @@ class Product {
   }
 
   const Call& call_;
+  S scale_ = call_.in[3] ? *call_.in[3]->data<float>() : 1;
   int64_t words_ = ceil_div(call_.in[0]->shape()[2], Operand<S, pairs>::per_word);
   int64_t pass_ = pass_length(words_);
 };
@@ -177,7 +183,8 @@ void multiply(const Call& call) {
 void run_matmul(const Call& call) {
   if (call.out[0]->numel() == 0) return;
 #ifdef __AVX512F__
-  if (call.in[0]->dtype() == DType::bf16 && uses_bf16_dot_product()) return multiply<float, true>(call);
+  const bool fits_bf16 = call.in[0]->dtype() == DType::bf16 || size_of(call.in[0]->dtype()) == 1;  // as all FP8 does
+  if (fits_bf16 && uses_bf16_dot_product()) return multiply<float, true>(call);
 #endif
   with_float_type(call.compute, [&]<class S>(S) { multiply<S, false>(call); });
 }

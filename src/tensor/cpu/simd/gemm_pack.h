@@ -17,23 +17,27 @@ struct Operand {
   int64_t line_stride;
   int64_t depth_stride;
   int64_t depth;  // in elements
+  bool tf32;
 
   const char* at(int64_t line, int64_t k) const {
-    return data + (line * line_stride + k * depth_stride) * (pairs ? 2 : size_of(dtype));
+    return data + (line * line_stride + k * depth_stride) * size_of(dtype);
   }
 
   /// The part from `line` and `word` on.
   Operand from(int64_t line, int64_t word) const {
-    return {at(line, word * per_word), dtype, line_stride, depth_stride, depth - word * per_word};
+    return {at(line, word * per_word), dtype, line_stride, depth_stride, depth - word * per_word, tf32};
   }
 
   bool runs_along_depth() const { return depth_stride == 1 || line_stride != 1; }
 
+  /// Whether words can be made of the elements without converting them.
+  bool is_native() const { return dtype == (pairs ? DType::bf16 : dtype_of<S>)&&!tf32; }
+
   /// Whether the lines already are rows of words.
   bool is_words() const {
-    return depth_stride == 1 &&
-           (pairs ? depth % 2 == 0 && line_stride % 2 == 0 && bit_cast<std::uintptr_t>(data) % 4 == 0
-                  : dtype == dtype_of<S>);
+    const bool whole_words =
+        !pairs || (depth % 2 == 0 && line_stride % 2 == 0 && bit_cast<std::uintptr_t>(data) % 4 == 0);
+    return depth_stride == 1 && is_native() && whole_words;
   }
 
   /// Words [first, first + count) of strip `index`, padded to whole vectors, in place or in `buffer`.
@@ -44,32 +48,57 @@ struct Operand {
     const int64_t stride = along ? depth_stride : line_stride;
     if (count % lanes<S> != 0) {
       Vec<S>(0.0).store(buffer + count / lanes<S> * lanes<S>);
-    } else if (stride == 1 && (pairs ? along && 2 * (first + count) <= depth : dtype == dtype_of<S>)) {
+    } else if (stride == 1 && is_native() && (!pairs || (along && 2 * (first + count) <= depth))) {
       return start;
     }
     if constexpr (!pairs) {
       load_run(dtype, start, stride, count, buffer);
+      if (tf32) round_to_tf32(buffer, count);
     } else if (along) {
-      const int64_t whole = smaller(count, depth / 2 - first);  // an odd depth ends with half a word
-      pair_up(start, start + 2 * stride, 2 * stride, whole, buffer);
-      if (whole < count) pair_up(start + 4 * stride * whole, nullptr, 0, 1, buffer + whole);
+      const int64_t values = smaller(2 * count, depth - 2 * first);
+      store_unaligned(buffer + count - 1, S{0});  // an odd depth ends with half a word
+      copy_as_bf16(start, stride, values, buffer);
     } else {
-      pair_up(start, 2 * index + 1 < depth ? start + 2 * depth_stride : nullptr, 1, count, buffer);
+      S staged[2][longest_strip / 2];
+      auto row = [&](int k) -> const void* {
+        const char* from = start + k * depth_stride * size_of(dtype);
+        if (2 * index + k == depth) return nullptr;
+        if (is_native()) return from;
+        copy_as_bf16(from, 1, count, staged[k]);
+        return staged[k];
+      };
+      interleave(static_cast<const char*>(row(0)), static_cast<const char*>(row(1)), count, buffer);
     }
     return buffer;
   }
 
+  /// By way of float, which is exact.
+  void copy_as_bf16(const char* from, int64_t stride, int64_t count, void* to) const {
+    if (is_native() && stride == 1) return void(std::memcpy(to, from, 2 * count));
+    float values[2 * longest_strip];
+    load_run(dtype, from, stride, count, values);
+    store_run(DType::bf16, to, 1, count, values);
+  }
+
   /// Makes words of the bf16 values at `low` and at `high`, or of those at `low` and zeros.
-  MANTISSA_SHARED static void pair_up(const char* low, const char* high, int64_t stride, int64_t count, S* to) {
+  MANTISSA_SHARED static void interleave(const char* low, const char* high, int64_t count, S* to) {
     int64_t i = 0;
     auto codes = [&](const char* row) {
       return zero_extend<DType::bf16>(load_unaligned<Codes<DType::bf16>>(row + 2 * i));
     };
-    auto code = [&](const char* row) -> std::uint32_t { return load_unaligned<std::uint16_t>(row + 2 * i * stride); };
-    for (; high && stride == 1 && i + lanes<S> <= count; i += lanes<S>) {
+    auto code = [&](const char* row) -> std::uint32_t { return load_unaligned<std::uint16_t>(row + 2 * i); };
+    for (; high && i + lanes<S> <= count; i += lanes<S>)
       store_unaligned(to + i, codes(low) | shift_left(codes(high), 16));
-    }
     for (; i < count; ++i) store_unaligned(to + i, code(low) | (high ? code(high) << 16 : 0));
+  }
+
+  /// Keeps 10 bits of each float's mantissa, rounding to nearest with ties to even.
+  static void round_to_tf32(S* values, int64_t count) {
+    for (int64_t i = 0; i < count; i += lanes<S>) {
+      const auto bits = load_unaligned<Native<std::uint32_t>>(values + i);
+      store_unaligned(values + i,
+                      (bits & 0x7fffffff) > 0x7f800000 ? bits : (bits + 0xfff + (bits >> 13 & 1)) & ~0x1fffU);
+    }
   }
 
   /// Packs a block as `outer` rows of `inner` words, each vector of which goes to `place(outer index, inner index)`.

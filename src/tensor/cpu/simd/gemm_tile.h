@@ -20,13 +20,14 @@ constexpr int tile_vectors = 2;
 template <class S>
 constexpr int64_t tile_columns = tile_vectors* lanes<S>;
 
-/// out = add + a b, in whole vectors. Strides are between rows.
+/// out = add + scale a b, in whole vectors. Strides are between rows.
 template <class S>
 struct Tile {
   int64_t depth;
   const S* a;  // rows of `depth` words
   int64_t a_stride;
-  const S* b;    // `depth` rows of `tile_columns` words
+  const S* b;  // `depth` rows of `tile_columns` words
+  S scale;
   const S* add;  // or null
   int64_t add_stride;
   S* out;
@@ -69,6 +70,7 @@ void multiply_tile(const Tile<S>& tile) {
   for (int r = 0; r < rows; ++r) {
 #pragma GCC unroll 4
     for (int v = 0; v < vectors; ++v) {
+      sums[r][v] *= t.scale;
       if (t.add) sums[r][v] += load_unaligned<P>(t.add + r * t.add_stride + v * lanes<S>);
       store_unaligned(t.out + r * t.out_stride + v * lanes<S>, sums[r][v]);
     }

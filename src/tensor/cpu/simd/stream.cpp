@@ -110,42 +110,23 @@ void store_run(DType dtype, void* to, int64_t stride, int64_t count, const S* fr
   }
 }
 
-void Stream::merge_axes(const Array& array, const Shape& shape, std::size_t moved) {
-  const std::size_t rank = shape.size();
-  const std::size_t extra = rank - array.rank();
-  sizes_[0] = strides_[0] = 1;
-  for (std::size_t i = rank; i-- > 0;) {
-    const std::size_t axis = (i + rank - moved) % rank;
-    if (shape[axis] == 1) continue;
-    const int64_t stride = axis >= extra && array.shape()[axis - extra] != 1 ? array.strides()[axis - extra] : 0;
-    const int last = rank_ - 1;
-    if (sizes_[last] == 1) strides_[last] = stride;
-    if (stride == sizes_[last] * strides_[last]) {
-      sizes_[last] *= shape[axis];
-    } else {
-      sizes_[rank_] = shape[axis];
-      strides_[rank_++] = stride;
-    }
-  }
-}
-
 /// Calls `run(address, elements done, length)` for each stretch of the range that lies along the innermost axis.
 template <class Run>
 void Stream::for_each_run(int64_t start, int64_t count, const Run& run) const {
-  const int64_t width = size_of(dtype_);
-  if (rank_ == 1) return run(data_ + start * strides_[0] * width, 0, count);
+  const int64_t width = size_of(dtype);
+  if (rank == 1) return run(data + start * strides[0] * width, 0, count);
   if (count == 0) return;
   int64_t index[Shape::max_rank] = {};
   int64_t offset = offset_of(start);
-  for (int axis = 0; axis < rank_; start /= sizes_[axis++]) index[axis] = start % sizes_[axis];
+  for (int axis = 0; axis < rank; start /= sizes[axis++]) index[axis] = start % sizes[axis];
   for (int64_t done = 0; done < count;) {
-    const int64_t length = smaller(sizes_[0] - index[0], count - done);
-    run(data_ + offset * width, done, length);
+    const int64_t length = smaller(sizes[0] - index[0], count - done);
+    run(data + offset * width, done, length);
     done += length;
-    for (int axis = 0; axis + 1 < rank_; ++axis) {  // go back to the start of this axis, and on by one in the next
-      offset += strides_[axis + 1] - (index[axis] * strides_[axis]);
+    for (int axis = 0; axis + 1 < rank; ++axis) {  // go back to the start of this axis, and on by one in the next
+      offset += strides[axis + 1] - (index[axis] * strides[axis]);
       index[axis] = 0;
-      if (++index[axis + 1] < sizes_[axis + 1]) break;
+      if (++index[axis + 1] < sizes[axis + 1]) break;
     }
   }
 }
@@ -154,15 +135,14 @@ template <class S>
 void Stream::load(int64_t start, int64_t count, S* to, S pad) const {
   if (count % lanes<S> != 0) Vec<S>::all(pad).store(to + count / lanes<S> * lanes<S>);
   for_each_run(start, count, [&](const char* from, int64_t done, int64_t length) {
-    load_run(dtype_, from, strides_[0], length, to + done);
+    load_run(dtype, from, strides[0], length, to + done);
   });
 }
 
 template <class S>
 void Stream::store(int64_t start, int64_t count, const S* from) const {
-  for_each_run(start, count, [&](char* to, int64_t done, int64_t length) {
-    store_run(dtype_, to, strides_[0], length, from + done);
-  });
+  for_each_run(start, count,
+               [&](char* to, int64_t done, int64_t length) { store_run(dtype, to, strides[0], length, from + done); });
 }
 
 // NOLINTBEGIN(bugprone-macro-parentheses): S is a type
@@ -183,6 +163,7 @@ void run_vectorised(const Call& call) {
     case Kind::matmul: return run_matmul(call);
     case Kind::rows: return run_rows(call);
     case Kind::update: return run_update(call);
+    case Kind::quantize: return run_quantize(call);
     default: return run_rescale(call);
   }
 }

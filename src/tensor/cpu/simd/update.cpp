@@ -1,32 +1,77 @@
 // The passes over parameters and gradients that end a training step.
 #include "../../update.h"
 
+#include <optional>
+
 #include "stream.h"
 #include "vec_math.h"
 
 namespace mantissa::detail::cpu::MANTISSA_SIMD {
 namespace {
 
-/// A master counts only while it still rounds to its weight. Where it does not, someone has written the weight.
-template <class S>
-void refresh_master(S* master, const S* weight, DType dtype, int64_t n) {
-  Buffer<S> codes;
-  Buffer<S> rounded;
-  store_run<S>(dtype, codes, 1, round_up(n, lanes<S>), master);
-  load_run<S>(dtype, codes, 1, round_up(n, lanes<S>), rounded);
-  for (int64_t i = 0; i < n; i += lanes<S>) {
-    const Vec<S> w = Vec<S>::load(weight + i);
-    where(Vec<S>::load(rounded + i) == w, Vec<S>::load(master + i), w).store(master + i);
+/// A block of a narrow weight as precise floats, for which see `Remainder`.
+class NarrowWeight {
+ public:
+  NarrowWeight(const Array& weight, const Array& remainder)
+      : weight_(weight), remainder_(remainder), kind_(remainder_kind(&remainder)) {}
+
+  void load(int64_t start, int64_t n, float* values) const {
+    weight_.load<float>(start, n, values, 0);
+    if (kind_ == Remainder::random_key) return;
+    Buffer<float> precise;
+    Buffer<float> rounded;
+    remainder_.load<float>(start, n, precise, 0);
+    if (kind_ == Remainder::compensation)
+      each(n, precise, [&](int64_t i) { return V::load(values + i) + V::load(precise + i); });
+    // A remainder counts only while it still rounds to its weight. Where it does not, someone has written the weight.
+    round(n, precise, rounded);
+    each(n, values, [&](int64_t i) {
+      return where(V::load(rounded + i) == V::load(values + i), V::load(precise + i), V::load(values + i));
+    });
   }
-}
+
+  void store(int64_t start, int64_t n, float* values) const {
+    Buffer<float> other;
+    if (kind_ == Remainder::random_key) {
+      const auto key = remainder_.get<int64_t>(0);
+      for (int64_t i = 0; i < round_up(n, lanes<float>); i += 8) random_fractions(key, (start + i) / 8, other + i);
+      const FloatFormat format = format_of(weight_.dtype);
+      each(n, values, [&](int64_t i) { return round_stochastically(V::load(values + i), V::load(other + i), format); });
+    } else if (kind_ == Remainder::compensation) {
+      round(n, values, other);
+      each(n, other, [&](int64_t i) { return compensation(V::load(values + i), V::load(other + i)); });
+      remainder_.store<float>(start, n, other);
+    } else {
+      remainder_.store(start, n, values);
+    }
+    weight_.store(start, n, values);
+  }
+
+ private:
+  using V = Vec<float>;
+
+  template <class Value>
+  MANTISSA_SHARED static void each(int64_t n, float* to, const Value& value) {
+    for (int64_t i = 0; i < n; i += lanes<float>) value(i).store(to + i);
+  }
+
+  void round(int64_t n, const float* values, float* rounded) const {
+    Buffer<float> codes;
+    store_run<float>(weight_.dtype, codes, 1, round_up(n, lanes<float>), values);
+    load_run<float>(weight_.dtype, codes, 1, round_up(n, lanes<float>), rounded);
+  }
+
+  Stream weight_;
+  Stream remainder_;
+  Remainder kind_;
+};
 
 /// One pass that reads the gradient, the weight and the moments, and writes the last two.
 template <class S, class Rule>
 void update_parameter(const Rule& rule, const Array& grad, const Array* const* state) {
   const int64_t count = grad.numel();
   const Stream gradient(grad);
-  const Stream weight(*state[0]);
-  const Array* const arrays[3] = {state[1] ? state[1] : state[0], state[2], state[3]};  // the master comes first
+  const Array* const arrays[3] = {state[1] ? nullptr : state[0], state[2], state[3]};
   Stream streams[3];
   for (int s = 0; s < 3; ++s) {
     if (arrays[s]) streams[s] = Stream(*arrays[s]);
@@ -34,15 +79,19 @@ void update_parameter(const Rule& rule, const Array& grad, const Array* const* s
 
   parallel_for(ceil_div(count, block), 4 * block, [&](int64_t begin, int64_t end) {
     const Rule local = rule;  // stores cannot change it, so its coefficients stay in registers
-    Buffer<S> buffers[5];
+    std::optional<NarrowWeight> narrow;
+    if (state[1]) narrow.emplace(*state[0], *state[1]);
+    Buffer<S> buffers[4];
     for (int64_t start = begin * block; start < smaller(end * block, count); start += block) {
       const int64_t n = smaller(block, count - start);
       const S* g = gradient.read<S>(start, n, buffers[3]);
-      S* at[3] = {};
+      S* at[3] = {buffers[0]};
       for (int s = 0; s < 3; ++s) {
         if (arrays[s]) at[s] = streams[s].read<S>(start, n, buffers[s]);
       }
-      if (state[1]) refresh_master(at[0], weight.read<S>(start, n, buffers[4]), state[0]->dtype(), n);
+      if constexpr (is_float<S>) {
+        if (narrow) narrow->load(start, n, at[0]);
+      }
       for (int64_t i = 0; i < n; i += lanes<S>) {
         Vec<S> w = Vec<S>::load(at[0] + i);
         Vec<S> first = at[1] ? Vec<S>::load(at[1] + i) : 0.0;
@@ -55,7 +104,9 @@ void update_parameter(const Rule& rule, const Array& grad, const Array* const* s
       for (int s = 0; s < 3; ++s) {
         if (arrays[s]) streams[s].write<S>(start, n, at[s], buffers[s]);
       }
-      if (state[1]) weight.store(start, n, at[0]);
+      if constexpr (is_float<S>) {
+        if (narrow) narrow->store(start, n, at[0]);
+      }
     }
   });
 }
@@ -99,11 +150,12 @@ SquareSum<double> rescale_range(const Array& array, const double* factor, int64_
 void run_update(const Call& call) {
   if (call.in[1] && *call.in[1]->data<std::uint8_t>() == 0) return;
   const auto op = static_cast<UpdateOp>(call.op);
-  const double rate = *call.in[0]->data<double>();
+  const double rate = call.in[0] ? *call.in[0]->data<double>() : 0;
   for (std::size_t p = 0; p + 2 < call.in.size(); ++p) {
     const Array& grad = *call.in[p + 2];
     const Array* const* state = call.out.begin() + p * update_outputs;
     with_float_type(compute_type(state[0]->dtype()), [&]<class S>(S) {
+      if (op == UpdateOp::assign) return update_parameter<S>(AssignRule(), grad, state);
       if (op == UpdateOp::sgd) return update_parameter<S>(SgdRule(call.scalars.data(), rate), grad, state);
       const double step = ++*state[4]->data<double>();
       update_parameter<S>(AdamRule(call.scalars.data(), rate, step, op == UpdateOp::adamw), grad, state);

@@ -70,6 +70,9 @@ MANTISSA_SHARED Vec<S> floor(Vec<S> x) {
   return where(nearest > x, nearest - 1.0, nearest);
 }
 
+/// The magnitude with its mantissa cleared: the power of two at or below a normal x.
+MANTISSA_SHARED Vec<float> leading_power(Vec<float> x) { return Native<float>(Native<std::int32_t>(x.v) & 0x7f800000); }
+
 template <class S>
 MANTISSA_SHARED Vec<S> sqrt(Vec<S> x) {
   return EIGEN_CALL(psqrt, x);

@@ -1,0 +1,112 @@
+// Recomputation. The block is recorded as usual, and then its entries give up the values that they saved. When backward
+// first needs one, the block runs again, and the new entries hand their values to the old. The graph that is walked is
+// the very one that would have been, so the gradients are the same to the bit.
+#include <algorithm>
+
+#include "../tensor/generator.h"
+#include "op_scope.h"
+
+namespace mantissa {
+
+using namespace detail;
+
+namespace {
+
+using Tensors = std::vector<Tensor>;
+using Block = std::function<Tensors(const Tensors&)>;
+using Entries = std::vector<std::shared_ptr<Entry>>;
+
+class Recomputation final : public Refill {
+ public:
+  Recomputation(Block block, Tensors inputs) : block_(std::move(block)), inputs_(std::move(inputs)) {}
+
+  /// Runs the block in the state of the first run, and lists the entries that it makes.
+  Tensors run(Entries& made) const {
+    const Scoped modes(thread_state(), {true, default_dtype_, policy_.get(), &made});
+    return block_(inputs_);
+  }
+
+  void take_over(const Entries& made, const std::shared_ptr<Refill>& self) {
+    for (const Tensor& input : inputs_) {
+      if (input.defined()) watch(array_of(input));
+    }
+    for (const std::shared_ptr<Entry>& entry : made) {
+      entries_.push_back(entry);
+      for (const Entry::Input& input : entry->inputs) {
+        if (const auto leaf = input.entry && input.entry->is_leaf() ? input.entry->keeper.lock() : nullptr)
+          watch(leaf->array);
+      }
+      if (!entry->saved.empty()) entry->refill = self;
+      for (Entry::Saved& value : entry->saved) value.array = {};
+    }
+  }
+
+  void refill() override {
+    for (const auto& [array, version] : watched_) {
+      if (array.storage()->version == version) continue;
+      fail("recompute", "the ", array, " that the block read has since been written in place: write after backward");
+    }
+    Entries made;
+    const Array random_now = save_generator();
+    restore_generator(random_state_);
+    try {
+      run(made);
+    } catch (...) {
+      restore_generator(random_now);
+      throw;
+    }
+    restore_generator(random_now);
+
+    if (made.size() != entries_.size()) differs("recorded ", entries_.size(), " ops, and then ", made.size());
+    for (std::size_t i = 0; i < made.size(); ++i) {
+      const std::shared_ptr<Entry> entry = entries_[i].lock();
+      if (!entry || !entry->refill) continue;
+      const Entry& again = *made[i];
+      if (std::string_view(entry->name) != again.name || entry->shape != again.shape || entry->dtype != again.dtype ||
+          entry->saved.size() != again.saved.size()) {
+        differs("ran ", entry->name, " to ", entry->dtype, entry->shape, ", and then ", again.name, " to ", again.dtype,
+                again.shape);
+      }
+      for (std::size_t s = 0; s < again.saved.size(); ++s) {
+        entry->saved[s].array = again.saved[s].array;
+        entry->saved[s].version = again.saved[s].version;
+      }
+      entry->refill = nullptr;
+    }
+  }
+
+ private:
+  void watch(const Array& array) { watched_.emplace_back(array, array.storage()->version); }
+
+  template <class... Parts>
+  [[noreturn]] static void differs(const Parts&... how) {
+    fail("recompute", "the block must do the same each time, but it ", how...);
+  }
+
+  Block block_;
+  Tensors inputs_;
+  std::optional<DType> default_dtype_ = thread_state().default_dtype;
+  std::shared_ptr<const Policy> policy_ = current_policy();
+  Array random_state_ = save_generator();
+  std::vector<std::weak_ptr<Entry>> entries_;
+  std::vector<std::pair<Array, std::uint64_t>> watched_;
+};
+
+}  // namespace
+
+Tensors recompute(const Block& block, const Tensors& inputs) {
+  if (!block) fail("recompute", "got an empty function");
+  if (!is_grad_enabled()) return block(inputs);
+  const auto recomputation = std::make_shared<Recomputation>(block, inputs);
+  Entries made;
+  Tensors outputs = recomputation->run(made);
+  recomputation->take_over(made, recomputation);
+  return outputs;
+}
+
+Tensor recompute(const std::function<Tensor(const Tensor&)>& block, const Tensor& input) {
+  if (!block) fail("recompute", "got an empty function");
+  return recompute([block](const Tensors& inputs) { return Tensors{block(inputs[0])}; }, Tensors{input})[0];
+}
+
+}  // namespace mantissa

@@ -1,0 +1,49 @@
+#include "narrow_weights.h"
+
+#include "../autograd/creation.h"
+#include "../autograd/ops.h"
+#include "../tensor/call.h"
+#include "../tensor/thread_state.h"
+
+namespace mantissa::detail {
+namespace {
+
+void assign(const Array& weight, const Tensor& remainder, const Tensor& value) {
+  launch({.name = "assign",
+          .kind = Kind::update,
+          .op = static_cast<int>(UpdateOp::assign),
+          .out = {&weight, &array_of(remainder), nullptr, nullptr, nullptr},
+          .in = {nullptr, nullptr, &array_of(value)}});
+}
+
+}  // namespace
+
+Tensor remainder_for_update(const Tensor& parameter) {
+  WeightState& weight = weight_state(parameter);
+  if (weight.rounds_at_random) return randint(0, std::int64_t{1} << 53, {}, DType::i64, parameter.device());
+  if (!weight.remainder.defined())
+    weight.remainder = zeros(parameter.shape(), weight.remainder_dtype, parameter.device());
+  convert_in_place(weight.remainder, weight.remainder_dtype, parameter.device());
+  return weight.remainder;
+}
+
+Tensor precise_value(const Tensor& parameter) {
+  Tensor rounded = parameter.detach();
+  if (!is_narrow(parameter) || !weight_state(parameter).remainder.defined()) return rounded;
+  const Scoped modes(thread_state(), {.grad_enabled = false});
+  const Tensor remainder = remainder_for_update(parameter);
+  const Tensor value = remainder.dtype() == DType::f32 ? remainder : rounded.to(DType::f32) + remainder;
+  return where(value.to(rounded.dtype()) == rounded, value, rounded);  // or else someone has written the weight since
+}
+
+void keep_remainder(const Tensor& parameter, const Tensor& value) {
+  if (weight_state(parameter).rounds_at_random) return;
+  const Array unwanted(parameter.shape(), parameter.dtype(), parameter.device());
+  assign(unwanted, remainder_for_update(parameter), value.to(parameter.device()));
+}
+
+void assign_precisely(const Tensor& parameter, const Tensor& value) {
+  assign(array_of(parameter), remainder_for_update(parameter), value);
+}
+
+}  // namespace mantissa::detail

@@ -1,0 +1,61 @@
+#include "transaction.h"
+
+#include "../autograd/ops.h"
+#include "../tensor/kernels.h"
+#include "gradients.h"
+#include "narrow_weights.h"
+
+namespace mantissa::detail {
+
+Transaction::Transaction(const std::vector<Tensor>& parameters, std::vector<ParameterState>& state)
+    : state_(state), original_state_(state) {
+  for (ParameterState& tensors : original_state_) {
+    for (auto& [name, tensor] : tensors) tensor = mantissa::clone(tensor);
+  }
+  kept_.reserve(parameters.size());
+  for (const Tensor& parameter : parameters) {
+    const Array working = is_narrow(parameter) ? convert(array_of(precise_value(parameter)), DType::f32) : Array();
+    kept_.push_back({parameter, clone(array_of(parameter)), working});
+  }
+}
+
+Transaction::~Transaction() {
+  if (committed_) return;
+  if (wide_) swap_in_hidden();
+  state_.swap(original_state_);
+  try {
+    for (const Kept& kept : kept_) copy_into(array_of(kept.parameter), kept.original);
+  } catch (const Error&) {
+    return;  // a copy fails only on a device that is lost, and the error on its way out says so
+  }
+}
+
+void Transaction::swap_in_hidden() noexcept {
+  for (Kept& kept : kept_) {
+    if (kept.hidden.defined()) std::swap(Access::state(kept.parameter)->array, kept.hidden);
+  }
+  wide_ = !wide_;
+}
+
+void Transaction::widen() {
+  for (const Kept& kept : kept_) widen_gradients({kept.parameter});
+  if (!wide_) swap_in_hidden();
+}
+
+void Transaction::narrow() {
+  if (!wide_) return;
+  swap_in_hidden();
+  for (const Kept& kept : kept_) {
+    if (kept.hidden.defined()) copy_into(array_of(kept.parameter), kept.hidden);
+  }
+}
+
+void Transaction::commit() {
+  if (wide_) swap_in_hidden();
+  for (const Kept& kept : kept_) {
+    if (kept.hidden.defined()) assign_precisely(kept.parameter, wrap(kept.hidden));
+  }
+  committed_ = true;
+}
+
+}  // namespace mantissa::detail

@@ -1,0 +1,38 @@
+// An update that is ordinary code, run so that it is all or nothing, and so that it need not know of precision.
+#pragma once
+
+#include "../autograd/tape.h"
+#include "optimizer.h"
+
+namespace mantissa::detail {
+
+/// Unless it is committed, its end restores the optimizer's parameters and state.
+class Transaction {
+ public:
+  Transaction(const std::vector<Tensor>& parameters, std::vector<ParameterState>& state);
+  ~Transaction();
+  Transaction(const Transaction&) = delete;
+  Transaction& operator=(const Transaction&) = delete;
+
+  /// Makes each narrow parameter, and its gradient, appear as an f32 working copy.
+  void widen();
+  /// Rounds the working copies into the parameters, and shows those again, as a forward pass needs them.
+  void narrow();
+  void commit();
+
+ private:
+  struct Kept {
+    Tensor parameter;
+    Array original;  // a copy
+    Array hidden;    // the working copy, or while that is shown, the weight itself
+  };
+  void swap_in_hidden() noexcept;
+
+  std::vector<Kept> kept_;
+  std::vector<ParameterState>& state_;
+  std::vector<ParameterState> original_state_;
+  bool wide_ = false;
+  bool committed_ = false;
+};
+
+}  // namespace mantissa::detail

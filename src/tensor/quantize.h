@@ -1,0 +1,31 @@
+// Scaling a value into an FP8 format, written once over a number type T.
+#pragma once
+
+#include "portable.h"
+
+namespace mantissa::detail {
+
+/// What a pass over a tensor learns of it.
+template <class T>
+struct Range {
+  T amax = 0.0;       ///< the largest magnitude, or NaN if there is a NaN
+  T saturated = 0.0;  ///< how many finite values were beyond the format
+
+  /// Returns x times `scale`, held within `limit`. inf and NaN pass, so that they still reach the overflow check.
+  MANTISSA_SHARED T fit(T x, T scale, double limit) {
+    const T size = abs(x);
+    const T y = x * scale;
+    const auto finite = x * 0.0 == 0.0;
+    amax = where(size > amax || size != size, size, amax);
+    // The value that the scale was made from may come out a rounding error too large. That is not saturation.
+    saturated = saturated + where(finite && abs(y) > limit * (1 + 0x1p-20), 1.0, 0.0);
+    return where(finite, where(y > limit, limit, where(y < -limit, -limit, y)), x);
+  }
+
+  MANTISSA_SHARED void merge(const Range& other) {
+    if (other.amax > amax || other.amax != other.amax) amax = other.amax;
+    saturated += other.saturated;
+  }
+};
+
+}  // namespace mantissa::detail
