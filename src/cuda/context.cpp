@@ -1,0 +1,227 @@
+#include "context.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+#include <utility>
+
+#include "../tensor/message.h"
+#include "../tensor/portable.h"
+
+namespace mantissa {
+namespace detail::cuda {
+namespace {
+
+constexpr int oldest_capability = 75;
+
+struct Census {
+  int count = 0;
+  cudaError_t status = cudaGetDeviceCount(&count);  // with no driver, this fails and leaves the count unwritten
+
+  Census() {
+    if (status == cudaSuccess) return;
+    count = 0;
+    cudaGetLastError();
+  }
+};
+
+const Census& census() {
+  static const Census result;
+  return result;
+}
+
+}  // namespace
+
+void check(cudaError_t status, const char* what) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // or the host's own next check would find it
+  fail("CUDA", what, " failed: ", cudaGetErrorString(status));
+}
+
+/// Holds the context's lock, and makes its GPU current. The host's own choice of GPU comes back afterwards.
+class Context::Use {
+ public:
+  explicit Use(Context& gpu) : lock_(gpu.mutex_) {
+    int current = 0;
+    check(cudaGetDevice(&current), "cudaGetDevice");
+    if (current == gpu.index_) return;
+    check(cudaSetDevice(gpu.index_), "cudaSetDevice");
+    previous_ = current;
+  }
+  ~Use() {
+    if (previous_ >= 0) cudaSetDevice(previous_);
+  }
+
+ private:
+  std::lock_guard<std::recursive_mutex> lock_;
+  int previous_ = -1;
+};
+
+Context::Context(int index) : index_(index) {
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, index), "cudaGetDeviceProperties");
+  capability_ = 10 * properties.major + properties.minor;
+  multiprocessors_ = properties.multiProcessorCount;
+  name_ = properties.name;
+  if (capability_ < oldest_capability) fail("Device", "cannot use ", describe(), ": Mantissa needs capability 7.5");
+
+  const Use use(*this);
+  check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "cudaStreamCreateWithFlags");
+
+  // A pool of our own leaves the host's settings alone. It would give its memory back at every wait, if allowed to.
+  cudaMemPoolProps pool{};
+  pool.allocType = cudaMemAllocationTypePinned;
+  pool.location.type = cudaMemLocationTypeDevice;
+  pool.location.id = index;
+  check(cudaMemPoolCreate(&pool_, &pool), "cudaMemPoolCreate");
+  std::uint64_t keep = UINT64_MAX;
+  check(cudaMemPoolSetAttribute(pool_, cudaMemPoolAttrReleaseThreshold, &keep), "cudaMemPoolSetAttribute");
+
+  // With unified addressing, which every 64-bit platform has, kernels use pinned memory at its host address.
+  void* pinned = nullptr;
+  check(cudaHostAlloc(&pinned, segments * segment_bytes + sizeof(Fault), cudaHostAllocMapped), "cudaHostAlloc");
+  ring_ = static_cast<char*>(pinned);
+  fault_ = new (ring_ + segments * segment_bytes) Fault{};
+  for (cudaEvent_t& event : left_) check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "cudaEventCreate");
+}
+
+void* Context::allocate(std::size_t bytes) {
+  const Use use(*this);
+  void* data = nullptr;
+  auto attempt = [&] { return cudaMallocFromPoolAsync(&data, std::max<std::size_t>(bytes, 1), pool_, stream_); };
+  cudaError_t status = attempt();
+  if (status == cudaErrorMemoryAllocation) {  // let pending frees finish, give the pool's spare memory back, and retry
+    cudaGetLastError();
+    check(cudaStreamSynchronize(stream_), "cudaStreamSynchronize");
+    check(cudaMemPoolTrimTo(pool_, 0), "cudaMemPoolTrimTo");
+    status = attempt();
+  }
+  if (status == cudaErrorMemoryAllocation) {
+    cudaGetLastError();
+    std::size_t available = 0;
+    std::size_t total = 0;
+    check(cudaMemGetInfo(&available, &total), "cudaMemGetInfo");
+    fail("allocate", "out of memory on ", device(), " for ", bytes, " bytes: ", available, " of ", total, " are free");
+  }
+  check(status, "cudaMallocFromPoolAsync");
+  return data;
+}
+
+void Context::release(void* data, std::size_t /*bytes*/) noexcept {
+  try {
+    const Use use(*this);
+    check(cudaFreeAsync(data, stream_), "cudaFreeAsync");
+  } catch (const std::exception&) {
+    return;  // the runtime has shut down, or has failed for good and will say so at the next call that can throw
+  }
+}
+
+char* Context::stage(std::size_t bytes) {
+  if (used_ + bytes > segment_bytes) {
+    check(cudaEventRecord(left_[segment_], stream_), "cudaEventRecord");
+    segment_ = (segment_ + 1) % segments;
+    used_ = 0;
+    check(cudaEventSynchronize(left_[segment_]), "cudaEventSynchronize");  // waits only if the device is a ring behind
+  }
+  char* place = ring_ + segment_ * segment_bytes + used_;
+  used_ += round_up<std::size_t>(bytes, 64);
+  return place;
+}
+
+void Context::upload(void* to, const void* host, std::size_t bytes) {
+  const Use use(*this);
+  for (std::size_t done = 0; done < bytes; done += segment_bytes) {
+    const std::size_t count = std::min(segment_bytes, bytes - done);
+    char* pinned = stage(count);
+    std::memcpy(pinned, static_cast<const char*>(host) + done, count);
+    check(cudaMemcpyAsync(static_cast<char*>(to) + done, pinned, count, cudaMemcpyHostToDevice, stream_),
+          "cudaMemcpyAsync");
+  }
+}
+
+void Context::download(void* host, const void* from, std::size_t bytes) {
+  const Use use(*this);
+  for (std::size_t done = 0; done < bytes; done += segment_bytes) {
+    const std::size_t count = std::min(segment_bytes, bytes - done);
+    char* pinned = stage(count);
+    check(cudaMemcpyAsync(pinned, static_cast<const char*>(from) + done, count, cudaMemcpyDeviceToHost, stream_),
+          "cudaMemcpyAsync");
+    wait();
+    std::memcpy(static_cast<char*>(host) + done, pinned, count);
+  }
+}
+
+const Array* Context::healthy() {
+  const Use use(*this);
+  if (!healthy_.defined()) {  // kernels exchange it as an int, whose low byte is the boolean
+    const int yes = 1;
+    const Array word = Array::from_host(&yes, {}, DType::i32, device());
+    healthy_ = word.rebased(word.storage(), DType::boolean);
+  }
+  return &healthy_;
+}
+
+void Context::wait() {
+  const Use use(*this);
+  check(cudaStreamSynchronize(stream_), "a kernel or a copy");
+  if (fault_->raised == 0) return;
+  const Fault fault = std::exchange(*fault_, {});
+  const int yes = 1;
+  upload(healthy_.data(), &yes, sizeof yes);
+  if (!fault.message) fail_index(fault.name, fault.index, fault.size);
+  fail_requirement(fault.name, fault.message, fault.has_value ? &fault.value : nullptr);
+}
+
+void Context::poll() {
+  if (*static_cast<volatile int*>(&fault_->raised) != 0) wait();
+}
+
+bool Context::has(Feature feature) const {
+  return capability_ >= (feature == Feature::fp8 ? 89 : feature == Feature::none ? oldest_capability : 80);
+}
+
+std::string Context::describe() const {
+  return text(device(), " (", name_, ", capability ", capability_ / 10, ".", capability_ % 10, ")");
+}
+
+void Context::run(const Call& call) {
+  const Use use(*this);
+  switch (call.kind) {
+    case Kind::map: return run_map(*this, call);
+    case Kind::reduce: return run_reduce(*this, call);
+    case Kind::matmul: return run_matmul(*this, call);
+    case Kind::rows: return run_rows(*this, call);
+    case Kind::order: return run_order(*this, call);
+    case Kind::index: return run_index(*this, call);
+    case Kind::random: return run_random(*this, call);
+    case Kind::update: return run_update(*this, call);
+    case Kind::rescale: return run_rescale(*this, call);
+    case Kind::quantize: return run_quantize(*this, call);
+    case Kind::require: return run_require(*this, call);
+  }
+}
+
+}  // namespace detail::cuda
+
+bool cuda_available() { return detail::cuda::census().count > 0; }
+
+detail::Backend& detail::cuda_backend(int index) {
+  constexpr int most_devices = 64;
+  static std::atomic<cuda::Context*> contexts[most_devices];
+  static std::mutex mutex;
+
+  const cuda::Census& found = cuda::census();
+  if (found.count == 0) {
+    fail("Device", "cannot use cuda:", index, ": there is no usable GPU (", cudaGetErrorString(found.status), ")");
+  }
+  if (index >= std::min(found.count, most_devices)) {
+    fail("Device", "cannot use cuda:", index, ": the GPUs are numbered from 0 to ", found.count - 1);
+  }
+  if (!contexts[index]) {
+    const std::lock_guard lock(mutex);
+    if (!contexts[index]) contexts[index] = new cuda::Context(index);
+  }
+  return *contexts[index];
+}
+
+}  // namespace mantissa

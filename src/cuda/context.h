@@ -1,0 +1,102 @@
+// One GPU: its stream, its memory, and the errors that its kernels find.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <memory>
+#include <mutex>
+
+#include "../tensor/call.h"
+
+namespace mantissa::detail::cuda {
+
+using std::int64_t;
+
+/// Throws unless a call to the runtime succeeded.
+void check(cudaError_t status, const char* what);
+
+/// The first error that a kernel found. It lies in pinned host memory, which the device writes directly.
+struct Fault {
+  int raised;
+  bool has_value;
+  const char* name;     // literals on the host, which the device only copies
+  const char* message;  // null for a bad index
+  int64_t index, size;
+  double value;
+};
+
+/// How a kernel reports an error.
+struct Reporter {
+  int* healthy;
+  Fault* fault;
+  const char* name;
+};
+
+class Products;
+
+class Context final : public Backend {
+ public:
+  explicit Context(int index);
+
+  void* allocate(std::size_t bytes) override;
+  void release(void* data, std::size_t bytes) noexcept override;
+  void upload(void* to, const void* host, std::size_t bytes) override;
+  void download(void* host, const void* from, std::size_t bytes) override;
+  void run(const Call& call) override;
+  bool has(Feature feature) const override;
+  std::string describe() const override;
+  const Array* healthy() override;
+  void wait() override;
+  void poll() override;
+
+  Device device() const { return Device::cuda(index_); }
+  cudaStream_t stream() const { return stream_; }
+  /// About as many threads as the device runs at once.
+  int64_t resident_threads() const { return int64_t{2048} * multiprocessors_; }
+  Reporter reporter(const char* name) { return {healthy()->data<int>(), fault_, name}; }
+  /// Working memory. Like any array, it may be dropped as soon as its last kernel is launched.
+  template <class T>
+  Array scratch(int64_t count) const {
+    return {{count * static_cast<int64_t>(sizeof(T))}, DType::u8, device()};
+  }
+  /// cuBLASLt's state, made on first use.
+  Products& products();
+
+ private:
+  class Use;
+
+  // Transfers pass through a ring of pinned memory. An event tells when the device has finished with a segment.
+  static constexpr std::size_t segments = 4;
+  static constexpr std::size_t segment_bytes = std::size_t{4} << 20;
+  char* stage(std::size_t bytes);
+
+  int index_;
+  int capability_ = 0;  // such as 89 for 8.9
+  int multiprocessors_ = 0;
+  std::string name_;
+  std::recursive_mutex mutex_;
+  cudaStream_t stream_ = nullptr;
+  cudaMemPool_t pool_ = nullptr;
+  Fault* fault_ = nullptr;
+  Array healthy_;
+  char* ring_ = nullptr;
+  cudaEvent_t left_[segments] = {};
+  std::size_t segment_ = 0;
+  std::size_t used_ = 0;
+  std::shared_ptr<Products> products_;
+};
+
+// One function for each Kind.
+void run_map(Context& gpu, const Call& call);
+void run_reduce(Context& gpu, const Call& call);
+void run_matmul(Context& gpu, const Call& call);
+void run_rows(Context& gpu, const Call& call);
+void run_order(Context& gpu, const Call& call);
+void run_index(Context& gpu, const Call& call);
+void run_random(Context& gpu, const Call& call);
+void run_update(Context& gpu, const Call& call);
+void run_rescale(Context& gpu, const Call& call);
+void run_quantize(Context& gpu, const Call& call);
+void run_require(Context& gpu, const Call& call);
+
+}  // namespace mantissa::detail::cuda

@@ -1,0 +1,62 @@
+// Matrix products in cuBLASLt's own terms: column-major, D = op(A) op(B) scale + bias.
+#pragma once
+
+#include <compare>
+#include <map>
+
+#include "context.h"
+#include "cublas.h"
+
+namespace mantissa::detail::cuda {
+
+/// A batch of matrices as they lie in memory.
+struct Matrix {
+  cudaDataType_t type;
+  bool transposed;
+  int64_t rows, columns, leading, batch_stride;
+  std::uint32_t alignment;  // in bytes: the largest power of two, up to 256, that divides every column's address
+
+  auto operator<=>(const Matrix&) const = default;
+};
+
+/// All that the choice of an algorithm depends on.
+struct Problem {
+  cublasComputeType_t compute;
+  Matrix a, b, d;
+  std::int32_t batch;
+  bool has_bias, has_scale;
+
+  auto operator<=>(const Problem&) const = default;
+};
+
+struct Pointers {
+  const void *a, *b;
+  void* d;
+  const void* bias;   // aligned to 256 bytes
+  const void* scale;  // likewise
+};
+
+/// One GPU's handle, workspace and plans.
+class Products {
+ public:
+  explicit Products(Context& gpu);
+
+  /// Returns false, having done nothing, if cuBLASLt has no algorithm for the problem.
+  bool run(const Problem& problem, const Pointers& pointers);
+
+ private:
+  struct Plan {
+    std::shared_ptr<cublasLtMatmulDescOpaque_t> description;
+    std::shared_ptr<cublasLtMatrixLayoutOpaque_t> a, b, d;
+    cublasLtMatmulAlgo_t algorithm;
+    bool found;
+  };
+  Plan make_plan(const Problem& problem, const Pointers& pointers) const;
+
+  Context& gpu_;
+  cublasLtHandle_t handle_ = nullptr;
+  Array workspace_;
+  std::map<Problem, Plan> plans_;
+};
+
+}  // namespace mantissa::detail::cuda

@@ -1,0 +1,140 @@
+// Reductions of a matrix of [results, length]. Long rows are cut into pieces to fill the GPU, and a second pass joins
+// those. A thread sums a few values in the compute type, and everything after that is in double.
+#include "../tensor/order.h"
+#include "number.cuh"
+#include "pack.cuh"
+
+namespace mantissa::detail::cuda {
+namespace {
+
+/// A sum, or an extreme value and its place. A place of -1 means that there is none yet.
+template <class S>
+using Partial = Ranked<std::conditional_t<std::is_integral_v<S>, S, double>>;
+
+template <class S>
+struct Reduce {
+  ReduceOp op;
+  int64_t results, length, pieces, piece;
+  double divisor;
+  Layout in, out;
+  Partial<S>* partials;  // [results, pieces], if there are several pieces
+
+  template <class T>
+  __device__ Ranked<T> combine(const Ranked<T>& a, const Ranked<T>& b) const {
+    if (op == ReduceOp::sum) return {(Num<T>::of(a.value) + Num<T>::of(b.value)).v, 0};
+    if (a.place < 0 || b.place < 0) return a.place < 0 ? b : a;
+    return a.beats(b, op == ReduceOp::max || op == ReduceOp::argmax) ? a : b;
+  }
+
+  __device__ Partial<S> add(const Partial<S>& total, const Ranked<S>& few) const {
+    return combine(total, Partial<S>{few.value, few.place});
+  }
+
+  __device__ void finish(int64_t result, Partial<S> total) const {
+    if (op == ReduceOp::argmax || op == ReduceOp::argmin) return store(out, result, total.place);
+    if constexpr (!std::is_integral_v<S>) total.value /= op == ReduceOp::sum ? divisor : 1;
+    store(out, result, total.value);
+  }
+
+  __device__ void deliver(int64_t result, int64_t part, const Partial<S>& total) const {
+    if (pieces == 1) return finish(result, total);
+    partials[result * pieces + part] = total;
+  }
+};
+
+/// For rows that lie along memory: a block for each piece of each row.
+template <class S>
+__global__ void __launch_bounds__(full_block, 2) reduce_rows(MANTISSA_ARGUMENT Reduce<S> r) {
+  constexpr int size = Pack<S>::size;
+  for (int64_t task = blockIdx.x; task < r.results * r.pieces; task += gridDim.x) {
+    const int64_t result = quotient(task, r.pieces);
+    const int64_t part = task - result * r.pieces;
+    const int64_t row = result * r.length;
+    const int64_t end = smaller(r.length, (part + 1) * r.piece);
+    Partial<S> total{0, -1};
+    for (int64_t k = part * r.piece + threadIdx.x * size; k < end; k += blockDim.x * size) {
+      const Pack<S> pack = load_pack<S>(r.in, row + k, row + end);
+      Ranked<S> few{pack.at[0], k};
+#pragma unroll
+      for (int i = 1; i < size; ++i) few = r.combine(few, Ranked<S>{pack.at[i], k + i < end ? k + i : -1});
+      total = r.add(total, few);
+    }
+    total = reduce_block(total, [&](const Partial<S>& a, const Partial<S>& b) { return r.combine(a, b); });
+    if (threadIdx.x == 0) r.deliver(result, part, total);
+  }
+}
+
+/// For results that lie side by side in memory, and short rows. The input is [length, results], and neighbouring
+/// threads take neighbouring results.
+template <class S>
+__global__ void __launch_bounds__(full_block, 2) reduce_columns(MANTISSA_ARGUMENT Reduce<S> r) {
+  constexpr int stretch = 8;
+  for (int64_t task = first_item(); task < r.results * r.pieces; task += item_stride()) {
+    const int64_t part = quotient(task, r.results);
+    const int64_t result = task - part * r.results;
+    const int64_t end = smaller(r.length, (part + 1) * r.piece);
+    Partial<S> total{0, -1};
+    for (int64_t k = part * r.piece; k < end;) {
+      Ranked<S> few{0, -1};
+      for (const int64_t stop = smaller(end, k + stretch); k < stop; ++k) {
+        few = r.combine(few, Ranked<S>{load<S>(r.in, k * r.results + result), k});
+      }
+      total = r.add(total, few);
+    }
+    r.deliver(result, part, total);
+  }
+}
+
+/// The second pass: a warp for each result.
+template <class S>
+__global__ void __launch_bounds__(full_block, 2) join_pieces(MANTISSA_ARGUMENT Reduce<S> r) {
+  for (int64_t result = first_item() / warp; result < r.results; result += item_stride() / warp) {
+    Partial<S> total{0, -1};
+    for (int64_t part = threadIdx.x % warp; part < r.pieces; part += warp) {
+      total = r.combine(total, r.partials[result * r.pieces + part]);
+    }
+    total = reduce_warp(total, [&](const Partial<S>& a, const Partial<S>& b) { return r.combine(a, b); });
+    if (threadIdx.x % warp == 0) r.finish(result, total);
+  }
+}
+
+template <class S>
+void launch_reduce(Context& gpu, const Call& call) {
+  const Array& x = *call.in[0];
+  const int64_t results = call.out[0]->numel();
+  const int64_t length = x.numel() / results;
+  const std::size_t kept = x.rank() - call.variant;
+  const bool columns = length < warp || (results >= 8 && x.shape()[kept - 1] > 1 && x.strides()[kept - 1] == 1);
+
+  // Enough pieces to fill the GPU, but none so short that the second pass costs more than the first.
+  const int threads = block_for(ceil_div<int64_t>(length, Pack<S>::size));
+  const int64_t wanted = ceil_div(gpu.resident_threads(), results * (columns ? 1 : threads));
+  const int64_t piece = round_up<int64_t>(ceil_div(length + 1, wanted), columns ? 32 : 4 * full_block * Pack<S>::size);
+  const int64_t pieces = length > 0 ? ceil_div(length, piece) : 1;
+  const Array partials = pieces > 1 ? gpu.scratch<Partial<S>>(results * pieces) : Array();
+
+  const Reduce<S> r{static_cast<ReduceOp>(call.op),
+                    results,
+                    length,
+                    pieces,
+                    piece,
+                    call.scalars[0],
+                    Layout(x, static_cast<std::size_t>(columns ? call.variant : 0)),
+                    Layout(*call.out[0]),
+                    pieces > 1 ? partials.data<Partial<S>>() : nullptr};
+  if (columns) {
+    launch_threads(gpu, reduce_columns<S>, results * pieces, r);
+  } else {
+    launch_blocks(gpu, reduce_rows<S>, results * pieces, threads, r, reduction_bytes);
+  }
+  if (pieces > 1) launch_threads(gpu, join_pieces<S>, results * warp, r);
+}
+
+}  // namespace
+
+void run_reduce(Context& gpu, const Call& call) {
+  if (call.out[0]->numel() == 0) return;
+  with_compute_type(call.compute, [&](auto type) { launch_reduce<decltype(type)>(gpu, call); });
+}
+
+}  // namespace mantissa::detail::cuda

@@ -1,0 +1,68 @@
+// A CUDA device in software, strict where a real one is forgiving. It is a test tool: no user's program can select it.
+//
+// runtime.cpp stands in for the CUDA runtime, threads.cpp runs kernels, memory.cpp guards device memory, and
+// cublas_checker.cpp stands in for cuBLASLt's products.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <utility>
+
+namespace emulator {
+
+/// Records a fault. The next wait on the host fails, with this as the error's text.
+void fault(const std::string& what);
+
+// ---- runtime.cpp. Work is queued, and runs only when the host waits, so a missing wait gives a wrong answer.
+
+/// The capabilities of the emulated GPUs, by index.
+constexpr int capabilities[] = {90, 89, 80, 75, 70};
+int current_device();
+/// Queues work on a stream, which must belong to the current device.
+cudaError_t enqueue(cudaStream_t stream, std::function<void()> work);
+cudaError_t launch(const cudaLaunchConfig_t& config, std::function<void()> kernel);
+
+struct Counters {
+  std::int64_t waits = 0;  ///< times that the host has blocked on a device
+  std::int64_t launches = 0;
+  std::int64_t plans = 0;  ///< calls of cuBLASLt's heuristic
+  std::int64_t fused_biases = 0;
+};
+extern Counters counters;
+
+// ---- threads.cpp. Each CUDA thread is a fiber, which gives way only at a barrier or a shuffle.
+
+extern uint3 threadIdx, blockIdx;
+extern dim3 blockDim, gridDim;
+
+/// The order of the blocks, warps and lanes. By default, each launch takes the next of the three.
+enum class Order : std::uint8_t { forward, reverse, random, rotating };
+extern Order order;
+
+void run_grid(const cudaLaunchConfig_t& config, const std::function<void()>& kernel);
+void barrier();
+unsigned shuffle(unsigned mask, unsigned value, int distance);
+
+// ---- memory.cpp. Fresh memory is NaN, each allocation has guard bytes, and the host cannot read any of it.
+
+constexpr std::size_t memory_bytes = std::size_t{2} << 30;
+/// Returns null if there is no room.
+void* allocate(std::size_t bytes);
+/// These two run in stream order.
+void prepare(void* data);
+void release(void* data);
+/// Whether the range lies within one allocation.
+bool is_allocated(const void* data, std::size_t bytes);
+std::size_t allocated_bytes();
+/// Makes device memory accessible or not.
+void expose(bool accessible);
+
+// ---- cublas_checker.cpp
+
+/// Makes the heuristic find nothing for a product with a bias, as the real one may.
+extern bool refuse_bias;
+
+}  // namespace emulator

@@ -1,0 +1,199 @@
+// The functions of the CUDA runtime that the back end calls. All emulated GPUs share one queue and one memory.
+#include <cstdio>
+#include <cstring>
+#include <deque>
+#include <map>
+#include <mutex>
+
+#include "emulator.h"
+
+// NOLINTBEGIN(readability-identifier-naming): the names are CUDA's
+struct CUstream_st {
+  int device;
+};
+struct CUevent_st {
+  std::int64_t position = 0;  // in the queue
+};
+
+namespace emulator {
+
+Counters counters;
+
+namespace {
+
+struct Runtime {
+  std::recursive_mutex mutex;
+  std::deque<std::function<void()>> queue;
+  std::int64_t finished = 0;
+  std::string pending_fault, last_fault;
+  std::map<const char*, std::size_t> pinned;
+
+  std::int64_t queued() const { return finished + std::ssize(queue); }
+
+  void run_until(std::int64_t position) {
+    if (finished >= position) return;
+    expose(true);
+    for (; finished < position; ++finished, queue.pop_front()) queue.front()();
+    expose(false);
+  }
+
+  cudaError_t wait_for(std::int64_t position) {
+    ++counters.waits;
+    run_until(position);
+    if (pending_fault.empty()) return cudaSuccess;
+    last_fault = std::exchange(pending_fault, "");
+    return cudaErrorLaunchFailure;
+  }
+
+  bool is_pinned(const void* pointer, std::size_t bytes) const {
+    const auto* data = static_cast<const char*>(pointer);
+    const auto after = pinned.upper_bound(data);
+    return after != pinned.begin() && data + bytes <= std::prev(after)->first + std::prev(after)->second;
+  }
+};
+
+/// The runtime, locked until the end of the scope or the expression.
+struct Locked {
+  static Runtime& instance() {
+    static auto* const runtime = new Runtime;
+    return *runtime;
+  }
+  Runtime* operator->() const { return &instance(); }
+  std::lock_guard<std::recursive_mutex> lock{instance().mutex};
+};
+
+thread_local int device = 0;
+
+}  // namespace
+
+void fault(const std::string& what) {
+  const Locked runtime;
+  if (runtime->pending_fault.empty()) runtime->pending_fault = what;
+}
+
+int current_device() { return device; }
+
+cudaError_t enqueue(cudaStream_t stream, std::function<void()> work) {
+  const Locked runtime;
+  if (!stream || stream->device != device) return cudaErrorInvalidResourceHandle;
+  runtime->queue.push_back(std::move(work));
+  constexpr std::size_t longest = 4096;  // a real device makes progress by itself too
+  if (runtime->queue.size() > longest) runtime->run_until(runtime->finished + longest / 2);
+  return cudaSuccess;
+}
+
+cudaError_t launch(const cudaLaunchConfig_t& config, std::function<void()> kernel) {
+  const Locked runtime;
+  const dim3 grid = config.gridDim;
+  const dim3 block = config.blockDim;
+  if (grid.x == 0 || grid.x > INT32_MAX || block.x == 0 || block.x > 1024 || config.dynamicSmemBytes > 48 * 1024) {
+    return cudaErrorInvalidConfiguration;
+  }
+  if (grid.y * grid.z * block.y * block.z != 1 || block.x % 32 != 0) return cudaErrorNotSupported;  // not emulated
+  ++counters.launches;
+  return enqueue(config.stream, [config, kernel = std::move(kernel)] { run_grid(config, kernel); });
+}
+
+}  // namespace emulator
+
+using namespace emulator;
+
+cudaError_t cudaGetDeviceCount(int* count) {
+  *count = std::size(capabilities);
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int index) {
+  std::snprintf(properties->name, sizeof properties->name, "emulated");
+  properties->major = capabilities[index] / 10;
+  properties->minor = capabilities[index] % 10;
+  properties->multiProcessorCount = 1;  // so few that test sizes make kernels loop over their grids
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDevice(int* index) {
+  *index = device;
+  return cudaSuccess;
+}
+
+cudaError_t cudaSetDevice(int index) {
+  device = index;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetLastError() { return cudaSuccess; }
+
+const char* cudaGetErrorString(cudaError_t error) {
+  const Locked runtime;
+  if (error != cudaErrorLaunchFailure) runtime->last_fault = "error " + std::to_string(error);
+  return runtime->last_fault.c_str();
+}
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned /*flags*/) {
+  *stream = new CUstream_st{device};
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t /*stream*/) {
+  const Locked runtime;
+  return runtime->wait_for(runtime->queued());
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
+  *event = new CUevent_st;
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t /*stream*/) {
+  event->position = Locked()->queued();
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+  const Locked runtime;
+  return event->position > runtime->finished ? runtime->wait_for(event->position) : cudaSuccess;
+}
+
+cudaError_t cudaMemPoolCreate(cudaMemPool_t* /*pool*/, const cudaMemPoolProps* properties) {
+  const bool valid =
+      properties->allocType == cudaMemAllocationTypePinned && properties->location.type == cudaMemLocationTypeDevice;
+  return valid ? cudaSuccess : cudaErrorInvalidValue;
+}
+
+cudaError_t cudaMemPoolSetAttribute(cudaMemPool_t /*pool*/, cudaMemPoolAttr /*attribute*/, void* /*value*/) {
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemPoolTrimTo(cudaMemPool_t /*pool*/, std::size_t /*keep*/) { return cudaSuccess; }
+
+cudaError_t cudaMemGetInfo(std::size_t* available, std::size_t* total) {
+  const Locked runtime;
+  *available = memory_bytes - allocated_bytes();
+  *total = memory_bytes;
+  return cudaSuccess;
+}
+
+cudaError_t cudaMallocFromPoolAsync(void** data, std::size_t bytes, cudaMemPool_t /*pool*/, cudaStream_t stream) {
+  const Locked runtime;
+  *data = allocate(bytes);
+  return *data ? enqueue(stream, [data = *data] { prepare(data); }) : cudaErrorMemoryAllocation;
+}
+
+cudaError_t cudaFreeAsync(void* data, cudaStream_t stream) {
+  return enqueue(stream, [data] { release(data); });
+}
+
+cudaError_t cudaHostAlloc(void** data, std::size_t bytes, unsigned /*flags*/) {
+  *data = std::malloc(bytes);
+  Locked()->pinned[static_cast<char*>(*data)] = bytes;
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t bytes, cudaMemcpyKind kind, cudaStream_t stream) {
+  const Locked runtime;
+  const bool up = kind == cudaMemcpyHostToDevice;
+  // From memory that is not pinned, a real copy would quietly wait.
+  if (!runtime->is_pinned(up ? from : to, bytes) || !is_allocated(up ? to : from, bytes)) return cudaErrorInvalidValue;
+  return enqueue(stream, [=] { std::memcpy(to, from, bytes); });
+}
+// NOLINTEND(readability-identifier-naming)
