@@ -41,6 +41,9 @@ AVX512_QUIET := $(if $(findstring clang,$(shell $(CXX) --version)),,-Wno-uniniti
 simd_flags = $(ISA_FLAGS_$(1)) -DMANTISSA_SIMD=$(1) -DEigen=mantissa_eigen_$(1) -DNDEBUG \
   -isystem "$$(cat $(DEPS)/eigen.path)" -Wno-ignored-attributes $(if $(filter avx512,$(1)),$(AVX512_QUIET))
 
+# After the system's own folders, because it may be one of them.
+JSON_FLAGS = -idirafter "$$(cat $(DEPS)/json.path)/.."
+
 # CUDA is built where both nvcc and a driver are present. CUDA=emulated is for tests only: see docs/cuda.md.
 NVCC ?= $(or $(shell command -v nvcc),$(wildcard /usr/local/cuda/bin/nvcc))
 CUDA ?= $(if $(and $(NVCC),$(wildcard /proc/driver/nvidia/version /dev/nvidiactl /usr/lib/wsl/lib/libcuda.so.1)),1,0)
@@ -79,7 +82,7 @@ SIMD_OBJECTS := $(foreach isa,$(ISAS),$(SIMD_SOURCES:src/tensor/cpu/simd/%.cpp=$
 OBJECTS := $(SIMD_OBJECTS) $(patsubst %,$(BUILD)/obj/%.o,$(basename $(SOURCES)))
 LIBRARY := $(BUILD)/libmantissa.a
 
-.PHONY: all samples test test-sanitized test-cuda-emulated gpu-check bench bench-lbfgs peers lint format clean
+.PHONY: all samples test test-sanitized test-cuda-emulated gpu-check bench bench-lbfgs peers lint tidy format clean
 all: $(LIBRARY) $(BUILD)/mantissa.pc
 
 $(LIBRARY): $(OBJECTS)
@@ -90,6 +93,8 @@ $(BUILD)/mantissa.pc: $(STAMP) Makefile
 	$(Q)printf '%s\n' 'Name: mantissa' 'Description: Autograd with mixed precision built in' 'Version: $(VERSION)' \
 	  'Cflags: -I$(abspath src)' 'Libs: -L$(abspath $(BUILD)) -lmantissa $(strip $(LIBS))' >$@
 
+# A folder that was found once may be gone, as after copying the tree to another machine.
+$(shell for file in $(DEPS)/*.path; do [ -d "$$(cat $$file 2>/dev/null)" ] || rm -f $$file; done)
 $(DEPS)/%.path:
 	$(Q)mkdir -p $(@D) && tools/fetch $* $(DEPS) >$@
 
@@ -97,6 +102,8 @@ $(BUILD)/obj/%.o: %.cpp $(STAMP)
 	$(call say,CXX)
 	$(Q)$(CXX) $(FLAGS) $(EXTRA) -MMD -MP -c $< -o $@
 
+$(BUILD)/obj/src/io/safetensors.o: EXTRA = $(JSON_FLAGS)
+$(BUILD)/obj/src/io/safetensors.o: | $(DEPS)/json.path
 $(BUILD)/obj/src/cuda/%.o: EXTRA = $(CUDA_FLAGS)
 ifeq ($(CUDA),emulated)
 $(BUILD)/obj/%.o: %.cu $(STAMP)
@@ -164,6 +171,7 @@ test-cuda-emulated:
 	$(Q)$(MAKE) BUILD=$(EMULATED) CUDA=emulated $(if $(ASAN),$(SANITIZED),$(SECONDARY) OPT=-O1 SANITIZE=alignment) \
 	  $(EMULATED)/tests
 	$(EMULATED)/tests
+	EMULATOR_EAGER=1 EMULATOR_CAPABILITY=75 $(EMULATED)/tests -tce='emulat*,*large inputs*,tape:*'
 
 gpu-check:
 	@MAKE='$(MAKE)' NVCC='$(NVCC)' tools/gpu-check $(BUILD)/gpu $(PEERS)
@@ -192,16 +200,23 @@ peers:
 CLANG_FORMAT ?= clang-format
 CLANG_TIDY ?= clang-tidy
 CXX_FILES = $(shell find src tests samples bench -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
-TIDY_STAMPS = $(patsubst %,$(BUILD)/tidy/%.ok,$(filter %.cpp,$(CXX_FILES)))
+TIDY_STAMPS = $(patsubst %,$(BUILD)/tidy/%.ok,$(filter %.cpp %.cu,$(if $(filter 0,$(CUDA)),$(filter-out src/cuda/% tests/cuda/%,$(CXX_FILES)),$(CXX_FILES))))
 TIDY_FLAGS = -std=c++20 -Isrc -Itests -isystem "$$(cat $(DEPS)/doctest.path)" $(ISAS:%=-DMANTISSA_WITH_%) \
-  -DMANTISSA_DEPS='""' -DMANTISSA_TESTS='""' -fopenmp-simd
+  -DMANTISSA_DEPS='""' -DMANTISSA_TESTS='""' -fopenmp-simd $(JSON_FLAGS)
+$(BUILD)/tidy/src/cuda/% $(BUILD)/tidy/tests/cuda/%: TIDY_FLAGS += $(CUDA_FLAGS)
+$(BUILD)/tidy/%.cu.ok: TIDY_FLAGS += $(CUDA_FLAGS) -x c++ -include tests/cuda/emulator/device.h
 $(BUILD)/tidy/src/tensor/cpu/simd/%: TIDY_FLAGS += $(call simd_flags,$(lastword $(ISAS))) -Wno-unknown-warning-option
 
-$(BUILD)/tidy/%.ok: % .clang-tidy $(filter %.h,$(CXX_FILES)) | $(DEPS)/eigen.path $(DEPS)/doctest.path
+$(BUILD)/tidy/%.ok: % .clang-tidy $(filter %.h,$(CXX_FILES)) | $(DEPS)/eigen.path $(DEPS)/doctest.path $(DEPS)/json.path
 	$(call say,TIDY)
 	$(Q)$(CLANG_TIDY) --quiet $< -- $(TIDY_FLAGS) 2>$@.log || { cat $@.log; exit 1; }; touch $@
 
-lint: $(TIDY_STAMPS) $(SIMD_OBJECTS)
+tidy: $(TIDY_STAMPS)
+
+# clang-tidy sees the CUDA sources as the emulator does, which needs the toolkit.
+lint: $(SIMD_OBJECTS)
+	$(if $(NVCC),,@echo "clang-tidy skips the CUDA sources, because there is no nvcc")
+	$(Q)$(MAKE) BUILD=$(BUILD)/lint CUDA=$(if $(NVCC),emulated,0) tidy
 	$(Q)$(CLANG_FORMAT) --dry-run --Werror $(CXX_FILES)
 	$(Q)python3 tools/check_structure.py $(SIMD_OBJECTS)
 

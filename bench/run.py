@@ -50,6 +50,8 @@ def measure(command: list[str]) -> Any:
     # Settings that hold OpenBLAS to an older CPU would flatter us.
     env = {key: value for key, value in os.environ.items() if key not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")}
     result = subprocess.run(command, capture_output=True, text=True, env=env, check=False)
+    if "which need capability" in result.stderr or "cannot run" in result.stderr:
+        raise NotImplementedError(result.stderr.strip())
     if result.returncode != 0:
         sys.exit(f"{' '.join(command)} failed:\n{result.stderr}")
     return json.loads(result.stdout.splitlines()[-1])
@@ -102,8 +104,11 @@ def main() -> None:
     for workload, precision in ROWS:
         if args.only in f"{workload} {precision}":
             row = Row(workload, precision)
-            time_row(row, peers, args)
-            print(layout.format(*row.cells()), flush=True)
+            try:
+                time_row(row, peers, args)
+                print(layout.format(*row.cells()), flush=True)
+            except NotImplementedError:
+                print(layout.format(f"{workload} {precision}", "skipped", "the GPU lacks it", "", "", ""))
 
 
 if __name__ == "__main__":

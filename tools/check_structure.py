@@ -16,12 +16,18 @@ BELOW = {
     "tensor": set(),
     "cuda": {"tensor"},
     "autograd": {"tensor"},
+    "io": {"tensor", "autograd"},
     "nn": {"tensor", "autograd"},
     "optim": {"tensor", "autograd"},
     "amp": {"tensor", "autograd", "nn", "optim"},
 }
 # Third-party headers, and the one folder that may include each.
-CONFINED = {r"(unsupported/)?Eigen/": "tensor/cpu/simd", r"omp\.h": "tensor/cpu", r"cuda|cublas": "cuda"}
+CONFINED = {
+    r"(unsupported/)?Eigen/": "tensor/cpu/simd",
+    r"omp\.h": "tensor/cpu",
+    r"cuda|cublas": "cuda",
+    "nlohmann/": "io",
+}
 
 
 def include_problems() -> Iterator[str]:

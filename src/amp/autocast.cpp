@@ -15,13 +15,6 @@ bool lists(const std::vector<std::string>& names, std::string_view name) {
   return std::ranges::find(names, name) != names.end();
 }
 
-template <class Names>
-std::string comma_separated(const Names& names) {
-  std::string result;
-  for (const auto& name : names) result += text(result.empty() ? "" : ", ", name);
-  return result;
-}
-
 }  // namespace
 
 AutocastPolicy::AutocastPolicy(amp::AutocastOptions options, std::shared_ptr<Fp8State> fp8)
@@ -34,7 +27,7 @@ AutocastPolicy::AutocastPolicy(amp::AutocastOptions options, std::shared_ptr<Fp8
       std::vector<std::string_view> known = op_names();
       if (std::ranges::find(known, name) == known.end()) {
         std::ranges::sort(known);
-        fail("Autocast", "no op with a class is named \"", name, "\". The names are: ", comma_separated(known));
+        fail("Autocast", "no op with a class is named \"", name, "\". The names are: ", listed(known));
       }
       if (lists(options_.allow, name) && lists(options_.deny, name)) {
         fail("Autocast", "\"", name, "\" is in both allow and deny");
@@ -85,8 +78,8 @@ std::string to_string(const AutocastState& state) {
                                                    : "O2";
   std::string result = text("autocast ", options.dtype, " ", level, options.promote ? "" : " without promotion");
   if (static_cast<const AutocastPolicy*>(policy)->has_fp8()) result += "; linear in FP8";
-  if (!options.allow.empty()) result += "; allow " + comma_separated(options.allow);
-  if (!options.deny.empty()) result += "; deny " + comma_separated(options.deny);
+  if (!options.allow.empty()) result += "; allow " + listed(options.allow);
+  if (!options.deny.empty()) result += "; deny " + listed(options.deny);
   return result;
 }
 

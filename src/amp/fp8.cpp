@@ -18,10 +18,12 @@ class Fp8State::Use final : public Quantizer {
   Quantized quantize(Role role, const Array& values) override {
     // A derivative that the loss is built from, as in a differential equation, is nothing like the loss's gradient in
     // size, so it has no use for that history.
-    const bool is_inner = role == Role::gradient && is_grad_enabled() && !state_->collecting;
+    const bool is_inner = role == Role::gradient && !state_->collecting;
     const Scoped modes(thread_state(), {.grad_enabled = false});
     const std::lock_guard lock(state_->mutex_);
-    const Tensor scale = state_->choose_scale(is_inner ? nullptr : layer_, role, values);
+    Tensor& scale = scales_[static_cast<int>(role)];
+    if (role == Role::gradient || !scale.defined())
+      scale = state_->choose_scale(is_inner ? nullptr : layer_, role, values);
     const Array codes(values.shape(), state_->format(role), values.device());
     ranges_[static_cast<int>(role)] = wrap(detail::quantize(values, &array_of(scale), &codes));
     if (role == Role::gradient && state_->collecting) report();
@@ -35,7 +37,7 @@ class Fp8State::Use final : public Quantizer {
       if (!range.defined()) continue;  // an earlier backward has reported it
       Tensor& saturated = state_->saturated_;
       saturated = saturated.defined() ? saturated + range[1] : range[1];
-      if (!layer_) continue;
+      if (!layer_ || state_->evaluations_ > 1) continue;
       Tensor& amax = layer_->pending[role];
       amax = amax.defined() ? maximum(amax, range[0]) : range[0];
     }
@@ -43,6 +45,7 @@ class Fp8State::Use final : public Quantizer {
 
   std::shared_ptr<Fp8State> state_;
   Layer* layer_;
+  std::array<Tensor, 3> scales_;
   std::array<Tensor, 3> ranges_;  // {amax, saturated}
 };
 
@@ -106,14 +109,16 @@ Tensor Fp8State::scale_for(const Tensor& amax, const Operand& limit, const Opera
 }
 
 Tensor Fp8State::choose_scale(Layer* layer, Role role, const Array& values) {
-  const std::size_t place = next_repeat_ ? (*next_repeat_)++ : SIZE_MAX;
+  const std::size_t place = evaluations_ > 0 ? next_repeat_++ : SIZE_MAX;
   if (place < repeats_.size() && repeats_[place].layer == layer && repeats_[place].role == role)
     return repeats_[place].scale;
 
-  const double limit = finfo(format(role)).max;
+  // Scales that must serve a whole line search are made for this step, and leave the operands room to grow.
+  constexpr double headroom = 16;
+  const double limit = finfo(format(role)).max / (evaluations_ > 0 ? headroom : 1);
   auto current = [&](const Operand& otherwise) { return scale_for(wrap(quantize(values))[0], limit, otherwise); };
   Tensor scale;
-  if (!layer || !layer->history.defined()) {
+  if (!layer || !layer->history.defined() || evaluations_ > 0) {
     scale = current(1.0);
   } else {
     const auto row = static_cast<std::int64_t>(role);
@@ -127,9 +132,12 @@ Tensor Fp8State::choose_scale(Layer* layer, Role role, const Array& values) {
   return scale;
 }
 
-void Fp8State::repeat_scales() { next_repeat_ = 0; }
+void Fp8State::repeat_scales() {
+  ++evaluations_;
+  next_repeat_ = 0;
+}
 
-Tensor Fp8State::commit(const Tensor& apply) {
+void Fp8State::commit(const Tensor& apply) {
   Tensor limits;
   for (auto& [name, layer] : layers_) {
     if (!layer.pending[0].defined()) continue;  // all three come together
@@ -143,17 +151,20 @@ Tensor Fp8State::commit(const Tensor& apply) {
     layer.scale.copy_(where(recorded, scale_for(chosen, limits, layer.scale), layer.scale));
     layer.history.copy_(where(unsqueeze(recorded, 1), rolled, layer.history));
   }
-  Tensor saturated = saturated_;
   discard();
-  return saturated;
 }
 
-void Fp8State::discard() {
+void Fp8State::forget_pending() {
   const std::lock_guard lock(mutex_);
   for (auto& [name, layer] : layers_) layer.pending = {};
   saturated_ = {};
+}
+
+void Fp8State::discard() {
+  forget_pending();
+  const std::lock_guard lock(mutex_);
   used_ = false;
-  next_repeat_ = {};
+  evaluations_ = 0;
   repeats_.clear();
 }
 

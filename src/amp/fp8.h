@@ -21,14 +21,18 @@ class Fp8State : public std::enable_shared_from_this<Fp8State> {
 
   /// While this is on, each layer that backward passes through leaves its amaxes pending. Evaluation leaves none.
   bool collecting = false;
-  /// Records the pending amaxes and updates the scales, if `apply` holds. Returns how many values saturated.
-  Tensor commit(const Tensor& apply);
-  /// Forgets what is pending.
+  /// Records the pending amaxes and updates the scales, if `apply` holds.
+  void commit(const Tensor& apply);
+  /// How many values have saturated since the last call, if any product has run.
+  Tensor take_saturated() { return std::exchange(saturated_, {}); }
+  void forget_pending();
+  /// Forgets that, and all else about the step.
   void discard();
   /// Whether any FP8 product has run since the last commit or discard.
   bool was_used() const { return used_; }
 
-  /// From now until the commit, the operands get the scales that those in their places got after the first call.
+  /// Starts one of a step's several evaluations. Each operand gets the scale that the one in its place got in the
+  /// first.
   void repeat_scales();
 
   StateDict state_dict() const;
@@ -64,7 +68,8 @@ class Fp8State : public std::enable_shared_from_this<Fp8State> {
     Role role;
     Tensor scale;
   };
-  std::optional<std::size_t> next_repeat_;
+  int evaluations_ = 0;
+  std::size_t next_repeat_ = 0;
   std::vector<Repeat> repeats_;
 };
 

@@ -29,14 +29,13 @@ const std::vector<Mode>& modes() {
 const Mode& find_mode(const std::string& name) {
   std::string lower = name;
   for (char& c : lower) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
-  std::string names;
   for (const Mode& mode : modes()) {
     if (mode.name == lower || std::ranges::count(mode.aliases, lower) > 0) return mode;
-    names += text(names.empty() ? "" : ", ", mode.name);
-    for (const std::string& alias : mode.aliases) names += text(&alias == mode.aliases.data() ? " (" : ", ", alias);
-    if (!mode.aliases.empty()) names += ")";
   }
-  fail("Precision", "unknown mode \"", name, "\". The modes are: ", names);
+  auto with_aliases = [](const Mode& mode) {
+    return mode.aliases.empty() ? mode.name : text(mode.name, " (", listed(mode.aliases), ")");
+  };
+  fail("Precision", "unknown mode \"", name, "\". The modes are: ", listed(modes(), with_aliases));
 }
 
 }  // namespace
@@ -62,21 +61,18 @@ void PrecisionState::enter(const Mode& wanted) {
 void PrecisionState::fit(const char* op, Device device) {
   const Backend& hardware = backend(device);
   if (hardware.has(mode->needs)) return;
-  std::string names;
-  for (const Mode& other : modes()) {
-    if (hardware.has(other.needs)) names += text(names.empty() ? "" : ", ", other.name);
-  }
+  const std::string names =
+      listed(modes(), [&](const Mode& other) { return hardware.has(other.needs) ? other.name : ""; });
   const std::string problem = text(hardware.describe(), " cannot run ", mode->name, ". It has ", names);
   if (!options.fall_back_to_fp32) fail(op, problem, ". Choose one of those, or pass {.fall_back_to_fp32 = true}");
   enter(find_mode("fp32"));
-  for (const Tensor& tensor : held) prepare_weight(tensor, DType::f32, false, options);
+  for (const Tensor& tensor : held) prepare_weight(tensor, DType::f32, DType::f32, options);
   warn(text(op, ": ", problem, ". Falling back to fp32"));
 }
 
 bool PrecisionState::fits(const Tensor& parameter) const {
-  const auto& weight = state_of(parameter).weight;
   return parameter.dtype() == mode->weights ||
-         (weight && weight->excluded && parameter.dtype() == compute_type(mode->weights));
+         (array_of(parameter).storage()->is_excluded && size_of(parameter.dtype()) > size_of(mode->weights));
 }
 
 namespace amp {

@@ -30,11 +30,17 @@ std::vector<Tensor> as_tensors(const std::optional<T>& maybe) {
 /// Applies `change` to each tensor in a value, through any nesting of containers, maps, tuples and optionals.
 template <class T, class Change>
 void for_each_tensor_in(T& value, const Change& change) {
+  static_assert(!std::is_same_v<T, const Tensor>, "a const Tensor in a container cannot be converted");
   if constexpr (std::is_same_v<T, Tensor>) {
     if (value.defined()) value = change(value);
   } else if constexpr (std::is_same_v<T, StateDict>) {
     for (const auto& [name, tensor] : StateDict(value)) value.set(name, change(tensor));
   } else if constexpr (requires { std::tuple_size<T>::value; }) {
+    []<std::size_t... i>(std::index_sequence<i...>) {
+      static_assert((!std::is_reference_v<std::tuple_element_t<i, T>> && ...),
+                    "use std::tuple: std::tie would change your variables");
+    }
+    (std::make_index_sequence<std::tuple_size_v<T>>());
     std::apply([&](auto&... items) { (for_each_tensor_in(items, change), ...); }, value);
   } else if constexpr (requires { value.has_value(), *value; }) {
     if (value) for_each_tensor_in(*value, change);
@@ -91,7 +97,7 @@ struct StepOptions {
   std::vector<double> micro_batches = {};
   /// Sees the unscaled gradients before they are checked and clipped, and may change them.
   std::function<void()> on_gradients = {};
-  /// False leaves the scales to the next step, so that optimizers with losses of their own adjust them only once.
+  /// False leaves the loss scale to the next step, so that optimizers with losses of their own adjust it only once.
   bool adjust_scale = true;
 };
 
@@ -182,14 +188,14 @@ class Precision {
   StateDict export_weights(const nn::Module& model, std::optional<DType> dtype = {}) const;
 
   /// Casts the floating tensors in a tensor, vector, tuple or map, however nested, to `compute_dtype()`.
-  template <class T>
+  template <class T = std::vector<Tensor>>
   T convert_input(T value) const {
     detail::for_each_tensor_in(value,
                                [&](const Tensor& t) { return is_floating(t.dtype()) ? t.to(compute_dtype()) : t; });
     return value;
   }
   /// Widens them to at least f32.
-  template <class T>
+  template <class T = std::vector<Tensor>>
   T convert_output(T value) const {
     detail::for_each_tensor_in(
         value, [](const Tensor& t) { return is_floating(t.dtype()) ? t.to(promote_types(t.dtype(), DType::f32)) : t; });

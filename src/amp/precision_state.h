@@ -37,12 +37,16 @@ struct PrecisionState {
   SkipStreak streak = {};
   bool warned_of_no_fp8 = false;
 
-  // A step by hand: the sum of the losses since the last one, and the verdicts that have not yet adjusted the scale.
-  Tensor pending_loss = {};
-  Verdict deferred = {};
+  /// A `Precision::backward`. Its loss counts for a tensor until that is stepped, or its gradient is cleared.
+  struct Pending {
+    Tensor loss;
+    std::vector<std::pair<std::weak_ptr<TensorState>, std::uint64_t>> tensors = {};  // each with its count of clears
+  };
+  std::vector<Pending> pending = {};
+  Verdict deferred = {};  // of the steps that have left the scale to a later one
 };
 
-/// Converts a parameter or buffer for a mode. An excluded one stays in at least f32.
-void prepare_weight(const Tensor& tensor, DType dtype, bool excluded, const amp::PrecisionOptions& options);
+/// Converts a parameter or buffer to `target`, in a mode whose weights are `usual`.
+void prepare_weight(const Tensor& tensor, DType target, DType usual, const amp::PrecisionOptions& options);
 
 }  // namespace mantissa::detail

@@ -41,6 +41,7 @@ Tensor GradScaler::scale(const Tensor& loss) {
     fail("GradScaler::scale", "the loss must be floating, but is ", array_of(loss));
   }
   if (!is_enabled()) return loss;
+  if (!state_->loss_finite.defined()) backend(loss.device()).poll();  // between steps, where an error disturbs nothing
   if (std::ranges::count(state_->unscaled, false, &ScalerState::Unscaled::stepped) > 0) {
     out_of_order("GradScaler::scale",
                  "an optimizer has been unscaled and has not stepped, so scaled gradients would be ",
@@ -72,7 +73,13 @@ void GradScaler::step(optim::Optimizer& optimizer) {
   if (unscaled && unscaled->stepped) out_of_order(op, "this optimizer has already stepped since the last update()");
   if (!unscaled) unscaled = &unscale_once(op, *state_, optimizer);
   unscaled->stepped = true;
-  OptimizerAccess::step_if(std::array{&optimizer}, unscaled->apply);
+  try {
+    OptimizerAccess::step_if(std::array{&optimizer}, unscaled->apply);
+  } catch (...) {  // the caller's update() will not run, so the next step starts afresh
+    state_->unscaled.clear();
+    state_->loss_finite = {};
+    throw;
+  }
 }
 
 void GradScaler::update() {

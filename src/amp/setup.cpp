@@ -13,24 +13,25 @@ namespace mantissa {
 using namespace detail;
 
 // A weight always passes through its precise value, so a run that changes mode loses nothing that it had kept.
-void detail::prepare_weight(const Tensor& tensor, DType dtype, bool excluded, const amp::PrecisionOptions& options) {
+void detail::prepare_weight(const Tensor& tensor, DType target, DType usual, const amp::PrecisionOptions& options) {
   if (!is_floating(tensor.dtype())) return;
   const Scoped modes(thread_state(), {.grad_enabled = false});
   const Tensor value = precise_value(tensor);
-  const DType target = excluded ? compute_type(dtype) : dtype;
   const bool stays = tensor.dtype() == target;
   convert_in_place(tensor, target, tensor.device());
   if (!stays) tensor.copy_(value);
 
   WeightState& weight = weight_state(tensor);
-  weight.excluded = target != dtype;
+  array_of(tensor).storage()->is_excluded = target != usual;
   weight.remainder = {};
   weight.remainder_dtype = options.weight_update == amp::WeightUpdate::kahan ? DType::bf16 : DType::f32;
   weight.rounds_at_random = options.weight_update == amp::WeightUpdate::stochastic;
-  if (const std::shared_ptr<Entry>& leaf = state_of(tensor).entry) {
-    leaf->grad_dtype = options.master_gradients ? compute_type(target) : target;
-    if (is_narrow(tensor)) keep_remainder(tensor, value.to(DType::f32));
-  }
+  // With no scale to keep them in range, f16 gradients would be unscaled ones.
+  const bool unscaled_f16 = target == DType::f16 && options.scaler && !options.scaler->is_enabled();
+  weight.wide_gradient = options.master_gradients || unscaled_f16;
+  if (const auto& leaf = state_of(tensor).entry)
+    leaf->grad_dtype = weight.wide_gradient ? compute_type(target) : target;
+  if (is_narrow(tensor)) keep_remainder(tensor, value.to(DType::f32));
 }
 
 namespace amp {
@@ -41,7 +42,9 @@ constexpr const char* setup_op = "Precision::setup";
 struct Member {
   std::string name;
   Tensor tensor;
-  bool excluded;
+  std::optional<DType> at_least;
+
+  DType target(const Mode& mode) const { return promote_types(mode.weights, at_least.value_or(mode.weights)); }
 };
 
 void set_up(PrecisionState& state, const std::vector<Member>& members) {
@@ -52,10 +55,19 @@ void set_up(PrecisionState& state, const std::vector<Member>& members) {
     }
     state.fit(setup_op, member.tensor.device());
   }
+  for (const Member& member : members) {
+    const DType target = member.target(*state.mode);
+    if (!is_floating(member.tensor.dtype()) || promote_types(member.tensor.dtype(), target) == target) continue;
+    const Tensor value = member.tensor.detach();
+    if (const Tensor lost = isfinite(value) && !isfinite(value.to(target)); any(lost).item() != 0) {
+      fail(setup_op, "parameter ", member.name, " reaches ", max(where(lost, abs(value), 0)).item(), ", which ", target,
+           " cannot hold: exclude it, or use a mode with more range");
+    }
+  }
   std::set<const TensorState*> held;
   for (const Tensor& tensor : state.held) held.insert(&state_of(tensor));
   for (const Member& member : members) {
-    prepare_weight(member.tensor, state.mode->weights, member.excluded, state.options);
+    prepare_weight(member.tensor, member.target(*state.mode), state.mode->weights, state.options);
     if (held.insert(&state_of(member.tensor)).second) state.held.push_back(member.tensor);
     if (state.fp8) state.fp8->bind(member.name, member.tensor);
   }
@@ -70,34 +82,32 @@ void pin(nn::Module& module, std::optional<DType> dtype) {
 }
 
 void Precision::setup(nn::Module& model) {
-  std::vector<std::string> excluded = state_->options.exclude;
+  std::vector<std::pair<std::string, DType>> wide_paths;
+  for (const std::string& path : state_->options.exclude) wide_paths.emplace_back(path, DType::f32);
   std::set<std::string> paths;
-  std::set<const TensorState*> kept_wide;  // a tied weight is excluded if any of its paths is
-  auto is_excluded = [&](const std::string& path) {
-    return std::ranges::any_of(
-        excluded, [&](const std::string& e) { return e.empty() || path == e || path.starts_with(e + "."); });
-  };
+  std::map<const TensorState*, std::optional<DType>> at_least;  // a tied weight takes the widest of its paths
   ModuleAccess::state(model).visit([&](const std::string& prefix, const ModuleState& module) {
-    const std::string path = prefix.substr(0, prefix.size() - 1);
-    paths.insert(path);
-    if (module.policy && size_of(module.policy->dtype()) >= 4) excluded.push_back(path);
+    const std::string own = prefix.substr(0, prefix.size() - 1);
+    paths.insert(own);
+    if (module.policy && size_of(module.policy->dtype()) >= 4) wide_paths.emplace_back(own, module.policy->dtype());
     for (const auto& [name, tensor] : module.parameters) {
-      paths.insert(prefix + name);
-      if (is_excluded(prefix + name)) kept_wide.insert(&state_of(tensor));
+      const std::string path = *paths.insert(prefix + name).first;
+      std::optional<DType>& least = at_least[&state_of(tensor)];
+      for (const auto& [wide, dtype] : wide_paths) {
+        if (wide.empty() || path == wide || path.starts_with(wide + "."))
+          least = promote_types(dtype, least.value_or(dtype));
+      }
     }
   });
   for (const std::string& path : state_->options.exclude) {
-    if (paths.contains(path)) continue;
-    std::string known;
-    for (const std::string& other : paths) known += text(known.empty() ? "" : ", ", other);
-    fail(setup_op, "cannot exclude \"", path, "\": the model has ", known);
+    if (!paths.contains(path)) fail(setup_op, "cannot exclude \"", path, "\": the model has ", listed(paths));
   }
 
   std::vector<Member> members;
   for (const auto& [name, tensor] : model.named_parameters())
-    members.push_back({name, tensor, kept_wide.contains(&state_of(tensor))});
+    members.push_back({name, tensor, at_least[&state_of(tensor)]});
   for (const auto& [name, tensor] : model.named_buffers())
-    members.push_back({name, tensor, true});  // nothing keeps their low bits
+    members.push_back({name, tensor, DType::f32});  // they have no masters
   set_up(*state_, members);
 }
 
@@ -106,13 +116,15 @@ void Precision::setup(const std::vector<Tensor>& parameters) {
     fail(setup_op, "`exclude` names the parts of a module, so setup needs the module");
   std::vector<Member> members;
   members.reserve(parameters.size());
-  for (const Tensor& parameter : parameters) members.push_back({std::to_string(members.size()), parameter, false});
+  for (const Tensor& parameter : parameters) members.push_back({std::to_string(members.size()), parameter, {}});
   set_up(*state_, members);
 }
 
 void Precision::teardown() {
-  for (const Tensor& tensor : state_->held)
-    prepare_weight(tensor, promote_types(tensor.dtype(), DType::f32), false, {});
+  for (const Tensor& tensor : state_->held) {
+    const DType wide = promote_types(tensor.dtype(), DType::f32);
+    prepare_weight(tensor, wide, wide, {});
+  }
   state_->held.clear();
   if (state_->fp8) state_->fp8->unbind_all();
 }

@@ -18,16 +18,28 @@ namespace detail {
 namespace {
 
 /// Backward from the scaled loss. Every gradient that it stores is unscaled at once, but for those that `waits` names.
-void scaled_backward(PrecisionState& precision, const Tensor& loss, const GradOptions& options, bool collect,
-                     const std::function<bool(const TensorState&)>& waits) {
+void scaled_backward(PrecisionState& precision, const Tensor& loss, const GradOptions& options,
+                     const std::function<bool(const std::shared_ptr<TensorState>&)>& waits) {
   bool unused = false;
-  const Scoped collecting(precision.fp8 ? precision.fp8->collecting : unused, collect);
+  const Scoped collecting(precision.fp8 ? precision.fp8->collecting : unused, true);
   LossScale* scale = precision.loss_scale();
-  if (!scale) return loss.backward(options);
-  backward(scale->scaled(loss), options, [&](const TensorState& keeper, const Tensor& gradient) {
-    const DType wide = compute_type(gradient.dtype());
-    return waits(keeper) ? gradient : gradient.to(wide) * (1 / scale->value()).to(wide).to(gradient.device());
-  });
+  backward(scale ? scale->scaled(loss) : loss, options,
+           [&](const std::shared_ptr<TensorState>& keeper, const Tensor& gradient) {
+             const DType wide = compute_type(gradient.dtype());
+             return waits(keeper) || !scale ? gradient
+                                            : gradient.to(wide) * (1 / scale->value()).to(wide).to(gradient.device());
+           });
+}
+
+/// Forgets the losses whose gradients are gone.
+void prune(std::vector<PrecisionState::Pending>& pending) {
+  for (PrecisionState::Pending& backward : pending) {
+    std::erase_if(backward.tensors, [](const auto& each) {
+      const std::shared_ptr<TensorState> tensor = each.first.lock();
+      return !tensor || tensor->clears != each.second;
+    });
+  }
+  std::erase_if(pending, [](const PrecisionState::Pending& backward) { return backward.tensors.empty(); });
 }
 
 /// A result without its history, and copied if it is a view of a weight, which the update is about to change.
@@ -45,11 +57,14 @@ class Step {
     scale_ = precision.loss_scale();
   }
 
+  ~Step() {
+    if (precision_.fp8) precision_.fp8->discard();  // whatever a skip or an exception left
+  }
+
   amp::StepReport run(const Closure& closure) {
-    if (precision_.fp8 && !precision_.deferred.apply.defined()) precision_.fp8->discard();
-    precision_.pending_loss = {};
+    if (precision_.fp8) precision_.fp8->discard();
     auto* evaluating = dynamic_cast<optim::ClosureOptimizer*>(optimizers_.front());
-    return finish(evaluating ? run_many_evaluations(*evaluating, closure) : update(evaluate(closure, true)));
+    return finish(evaluating ? run_many_evaluations(*evaluating, closure) : update(evaluate(closure)));
   }
 
   /// The second half of a step, after `Precision::backward` has left unscaled gradients.
@@ -59,17 +74,24 @@ class Step {
            " evaluates the loss itself, so it needs step(optimizer, closure)");
     }
     if (!options_.micro_batches.empty()) fail(op, "micro_batches needs a closure; by hand, call backward for each");
-    if (!precision_.pending_loss.defined())
-      fail(op, "there is no closure, so precision.backward(loss) must come first");
     amp::StepReport report = start_report();
-    report.loss_ = precision_.pending_loss;
+    prune(precision_.pending);
+    for (PrecisionState::Pending& backward : precision_.pending) {
+      if (std::erase_if(backward.tensors, [&](const auto& each) { return is_ours(each.first.lock()); }) == 0) continue;
+      report.loss_ = report.loss_.defined() ? report.loss_ + backward.loss : backward.loss;
+    }
+    if (!report.loss_.defined())
+      fail(op, "there is no closure, so precision.backward(loss) must come first, and reach these parameters");
     check_and_clip(report, rescale_gradients(op, parameters_));
-    if (options_.adjust_scale) precision_.pending_loss = {};
     return finish(update(report));
   }
 
  private:
   static constexpr const char* op = "Precision::step";
+
+  bool is_ours(const std::shared_ptr<TensorState>& tensor) const {
+    return std::ranges::binary_search(sorted_, tensor.get());
+  }
 
   amp::StepReport update(amp::StepReport report) {
     if (report.loss_.defined()) OptimizerAccess::step_if(optimizers_, report.applied_);
@@ -88,11 +110,10 @@ class Step {
       for (int retry = 0;; ++retry) {
         restore_generator(random_state);
         if (precision_.fp8) precision_.fp8->repeat_scales();
-        report = evaluate(closure, !first);
+        report = evaluate(closure);
         if (report.skip_reason() != amp::SkipReason::overflow || !scale_) break;
         if (retry < most_retries && scale_->back_off()) continue;
-        // No scale helped. If this was only a wild trial, it says nothing about the scale that the run needs.
-        if (first) scale_->value().copy_(scale_before);
+        scale_->value().copy_(scale_before);  // no scale helped, so this says nothing about the one that the run needs
         break;
       }
       if (!first) first = report;
@@ -100,12 +121,12 @@ class Step {
       const DType narrowest = precision_.fp8                            ? DType::f8e4m3
                               : precision_.mode->needs == Feature::tf32 ? DType::f16
                                                                         : precision_.mode->activations;
-      return Evaluation{report.loss(), report.applied(), finfo(loss_dtype_).eps, finfo(narrowest).eps};
+      return Evaluation{report.loss(), report.applied(), finfo(loss_dtype_).eps, finfo(narrowest).eps,
+                        report.saturated() > 0};
     });
 
     if (applied) return first.value_or(report);
     if (report.loss_.defined()) report.applied_ = zeros_like(report.applied_);
-    scale_ = nullptr;  // the retries have already lowered it
     return report;
   }
 
@@ -116,7 +137,7 @@ class Step {
   }
 
   /// Leaves unscaled and clipped gradients, and reports whether they may be applied.
-  amp::StepReport evaluate(const Closure& closure, bool is_first) {
+  amp::StepReport evaluate(const Closure& closure) {
     amp::StepReport report = start_report();
     for (const Tensor& parameter : parameters_) parameter.zero_grad();
     const std::vector<double>& weights = options_.micro_batches;
@@ -131,8 +152,7 @@ class Step {
       if (weight != total) loss = loss.to(compute_type(loss.dtype())) * (weight / total);
       report.loss_ = report.loss_.defined() ? report.loss_ + loss.detach() : kept(loss);
       // The optimizers' gradients wait for one fused pass that unscales and checks them.
-      scaled_backward(precision_, loss, {}, is_first,
-                      [&](const TensorState& keeper) { return std::ranges::binary_search(sorted_, &keeper); });
+      scaled_backward(precision_, loss, {}, [&](const auto& keeper) { return is_ours(keeper); });
     }
     if (!report.loss_.defined()) return report;
 
@@ -172,12 +192,12 @@ class Step {
   void check_and_clip(amp::StepReport& report, Tensor norm) const {
     if (!norm.defined()) fail(op, "the loss depends on none of the optimizer's parameters");
     report.loss_finite_ = both(isfinite(report.loss_).to(norm.device()), device_is_healthy(norm.device()));
-    report.applied_ = report.loss_finite_ && isfinite(norm);
     if (options_.on_gradients) {
       options_.on_gradients();
       norm = optim::clip_grad_norm(parameters_, 0).to(norm.device());
-      report.applied_ = report.applied_ && isfinite(norm);
     }
+    report.applied_ = report.loss_finite_ && isfinite(norm);
+    if (precision_.fp8) report.saturated_ = precision_.fp8->take_saturated();
 
     report.grad_norm_ = norm;
     if (options_.clip_value > 0) {
@@ -190,18 +210,18 @@ class Step {
   /// What follows the update: the FP8 scales, the loss scale, and the count of skips.
   amp::StepReport finish(amp::StepReport report) {
     if (!report.loss_.defined()) return report;
+    if (precision_.fp8) {
+      // The second half of a step by hand may follow another optimizer's, which has taken the products.
+      const bool is_unused = !precision_.fp8->was_used() && !precision_.deferred.apply.defined();
+      precision_.fp8->commit(report.applied_);
+      if (is_unused && !std::exchange(precision_.warned_of_no_fp8, true)) {
+        warn(text(op, ": no FP8 product ran, so this is bf16 training. FP8 covers `linear`, and not `matmul`"));
+      }
+    }
     const Verdict verdict{both(precision_.deferred.loss_finite, report.loss_finite_),
                           both(precision_.deferred.apply, report.applied_)};
     precision_.deferred = options_.adjust_scale ? Verdict{} : verdict;
     if (!options_.adjust_scale) return report;
-    if (precision_.fp8) {
-      const bool is_unused = !precision_.fp8->was_used() && !precision_.warned_of_no_fp8;
-      report.saturated_ = precision_.fp8->commit(verdict.apply);
-      if (is_unused) {
-        precision_.warned_of_no_fp8 = true;
-        warn(text(op, ": no FP8 product ran, so this is bf16 training. FP8 covers `linear`, and not `matmul`"));
-      }
-    }
     if (scale_) scale_->adjust(verdict);
     precision_.streak.count(op, verdict);
     return report;
@@ -264,9 +284,14 @@ StepReport Precision::step(const Optimizers& optimizers, const StepOptions& opti
 void Precision::backward(const Tensor& loss, const GradOptions& options) {
   const Scoped modes(thread_state(), {.grad_enabled = true});
   array_of(loss, "Precision::backward");
-  scaled_backward(*state_, loss, options, true, [](const TensorState&) { return false; });
-  const Tensor total = sum(loss.detach().to(compute_type(loss.dtype())));
-  state_->pending_loss = state_->pending_loss.defined() ? state_->pending_loss + total : total;
+  prune(state_->pending);
+  if (state_->fp8 && state_->pending.empty()) state_->fp8->forget_pending();
+  PrecisionState::Pending pending{sum(loss.detach().to(compute_type(loss.dtype())))};
+  scaled_backward(*state_, loss, options, [&](const std::shared_ptr<TensorState>& keeper) {
+    pending.tensors.emplace_back(keeper, keeper->clears);
+    return false;
+  });
+  state_->pending.push_back(std::move(pending));
 }
 
 double StepReport::loss() const { return loss_.defined() ? loss_.item() : NAN; }

@@ -14,7 +14,7 @@ OpScope::OpScope(const OpInfo& op, std::span<Tensor* const> inputs, Inputs need)
     const TensorState& state = state_of(*input, op.name);
     if (!first) first = &state.array;
     require_same_device(op.name, *first, state.array);
-    DType& widest = policy() && state.weight && state.weight->excluded ? excluded : dtype_;
+    DType& widest = policy() && state.array.storage()->is_excluded ? excluded : dtype_;
     widest = promote_types(widest, state.array.dtype());
   }
   if (!is_floating(dtype_)) dtype_ = promote_types(dtype_, excluded);

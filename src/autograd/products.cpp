@@ -113,7 +113,8 @@ Tensor linear(Tensor x, Tensor weight, Tensor bias) {
   const OpScope scope(op::linear, {&x, &weight, bias.defined() ? &bias : nullptr}, Inputs::as_given);
   const DType dtype = scope.dtype();
   // A quantizer takes the operands as they are, so that they are rounded only once.
-  const std::shared_ptr<Quantizer> quantizer = scope.policy() ? scope.policy()->quantizer(weight, dtype) : nullptr;
+  std::shared_ptr<Quantizer> quantizer = scope.policy() ? scope.policy()->quantizer(weight, dtype) : nullptr;
+  if (quantizer && thread_state().recording) quantizer = thread_state().recording->next_quantizer(quantizer);
   if (!quantizer) {
     x = cast(x, dtype);
     weight = cast(weight, dtype);

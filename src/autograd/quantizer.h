@@ -17,6 +17,7 @@ struct Quantized {
 class Quantizer {
  public:
   virtual ~Quantizer() = default;
+  /// An input or a weight that comes again, from a recomputed block, gets the same scale again.
   virtual Quantized quantize(Role role, const Array& values) = 0;
 };
 

@@ -14,43 +14,44 @@ namespace {
 
 using Tensors = std::vector<Tensor>;
 using Block = std::function<Tensors(const Tensors&)>;
-using Entries = std::vector<std::shared_ptr<Entry>>;
 
 class Recomputation final : public Refill {
  public:
   Recomputation(Block block, Tensors inputs) : block_(std::move(block)), inputs_(std::move(inputs)) {}
 
-  /// Runs the block in the state of the first run, and lists the entries that it makes.
-  Tensors run(Entries& made) const {
-    const Scoped modes(thread_state(), {true, default_dtype_, policy_.get(), &made});
+  /// Runs the block in the state of the first run.
+  Tensors run(Recording& recording) const {
+    const Scoped modes(thread_state(), {true, default_dtype_, policy_.get(), &recording});
     return block_(inputs_);
   }
 
-  void take_over(const Entries& made, const std::shared_ptr<Refill>& self) {
-    for (const Tensor& input : inputs_) {
-      if (input.defined()) watch(array_of(input));
-    }
-    for (const std::shared_ptr<Entry>& entry : made) {
+  void take_over(const Recording& first, const std::shared_ptr<Refill>& self) {
+    quantizers_ = first.quantizers;
+    for (const std::shared_ptr<Entry>& entry : first.entries) {
       entries_.push_back(entry);
-      for (const Entry::Input& input : entry->inputs) {
-        if (const auto leaf = input.entry && input.entry->is_leaf() ? input.entry->keeper.lock() : nullptr)
-          watch(leaf->array);
-      }
       if (!entry->saved.empty()) entry->refill = self;
       for (Entry::Saved& value : entry->saved) value.array = {};
+    }
+    for (const std::weak_ptr<Storage>& read : first.reads) {
+      if (const std::shared_ptr<Storage> storage = read.lock()) versions_.emplace_back(read, storage->version);
+      if (first.outer) first.outer->reads.push_back(read);
     }
   }
 
   void refill() override {
-    for (const auto& [array, version] : watched_) {
-      if (array.storage()->version == version) continue;
-      fail("recompute", "the ", array, " that the block read has since been written in place: write after backward");
+    for (const auto& [read, version] : versions_) {
+      const std::shared_ptr<Storage> storage = read.lock();
+      if (!storage || storage->version == version) continue;
+      fail("recompute", "a tensor of ", storage->bytes,
+           " bytes that the block read has since been written in place (version ", version, ", now ", storage->version,
+           "): write after backward, or to a clone");
     }
-    Entries made;
+    Recording second{.quantizers = quantizers_};
+    const auto& made = second.entries;
     const Array random_now = save_generator();
     restore_generator(random_state_);
     try {
-      run(made);
+      run(second);
     } catch (...) {
       restore_generator(random_now);
       throw;
@@ -76,8 +77,6 @@ class Recomputation final : public Refill {
   }
 
  private:
-  void watch(const Array& array) { watched_.emplace_back(array, array.storage()->version); }
-
   template <class... Parts>
   [[noreturn]] static void differs(const Parts&... how) {
     fail("recompute", "the block must do the same each time, but it ", how...);
@@ -89,7 +88,8 @@ class Recomputation final : public Refill {
   std::shared_ptr<const Policy> policy_ = current_policy();
   Array random_state_ = save_generator();
   std::vector<std::weak_ptr<Entry>> entries_;
-  std::vector<std::pair<Array, std::uint64_t>> watched_;
+  std::vector<std::shared_ptr<Quantizer>> quantizers_;
+  std::vector<std::pair<std::weak_ptr<Storage>, std::uint64_t>> versions_;
 };
 
 }  // namespace
@@ -98,9 +98,9 @@ Tensors recompute(const Block& block, const Tensors& inputs) {
   if (!block) fail("recompute", "got an empty function");
   if (!is_grad_enabled()) return block(inputs);
   const auto recomputation = std::make_shared<Recomputation>(block, inputs);
-  Entries made;
-  Tensors outputs = recomputation->run(made);
-  recomputation->take_over(made, recomputation);
+  Recording first{.outer = thread_state().recording};
+  Tensors outputs = recomputation->run(first);
+  recomputation->take_over(first, recomputation);
   return outputs;
 }
 

@@ -62,6 +62,10 @@ Entry* record(const Tensor& result, const char* name, std::span<const Tensor* co
   auto state = [](const Tensor* input) { return input ? Access::state(*input).get() : nullptr; };
   auto wants_grad = [&](const Tensor* input) { return state(input) && state(input)->entry; };
   TensorState& out = state_of(result);
+  Recording* recording = thread_state().recording;
+  for (std::size_t i = 0; recording && i < inputs.size(); ++i) {
+    if (state(inputs[i])) recording->reads.push_back(state(inputs[i])->array.storage());
+  }
   if (!is_grad_enabled() || !is_floating(out.array.dtype()) || std::ranges::none_of(inputs, wants_grad)) return nullptr;
 
   out.entry = std::make_shared<Entry>(name, out.array);
@@ -69,7 +73,7 @@ Entry* record(const Tensor& result, const char* name, std::span<const Tensor* co
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     if (const TensorState* in = state(inputs[i])) out.entry->inputs[i] = {in->entry, in->array.dtype()};
   }
-  if (auto* recorded = thread_state().recorded) recorded->push_back(out.entry);
+  if (recording) recording->entries.push_back(out.entry);
   return out.entry.get();
 }
 
@@ -235,7 +239,7 @@ void Backward::give(std::size_t input, Tensor gradient) {
 using namespace detail;
 
 void detail::backward(const Tensor& output, const GradOptions& options,
-                      const std::function<Tensor(const TensorState&, const Tensor&)>& before_storing) {
+                      const std::function<Tensor(const std::shared_ptr<TensorState>&, Tensor)>& before_storing) {
   Walk walk("backward", output, options);
   for (Walk::Step& step : walk.steps) step.target = !step.entry->keeper.expired();
   walk.run();
@@ -244,7 +248,7 @@ void detail::backward(const Tensor& output, const GradOptions& options,
   for (Walk::Step& step : walk.steps) {
     const std::shared_ptr<TensorState> keeper = step.entry->keeper.lock();
     if (!keeper || !step.grad.defined()) continue;
-    if (before_storing) step.grad = before_storing(*keeper, step.grad);
+    if (before_storing) step.grad = before_storing(keeper, std::move(step.grad));
     step.grad = step.grad.to(keeper->array.device());
     if (!keeper->grad.defined()) {  // it will be scaled and clipped in place, so it must share with nothing
       keeper->grad = has_one_owner(step.grad) ? std::move(step.grad) : mantissa::clone(step.grad);

@@ -19,8 +19,8 @@ struct WeightState {
   Tensor remainder;
   DType remainder_dtype = DType::f32;
   bool rounds_at_random = false;
+  bool wide_gradient = false;
 
-  bool excluded = false;    // it stays in f32 among 16-bit weights, and takes no part in promotion
   std::uint64_t loads = 0;  // how often `load_state_dict` has replaced it
 };
 
@@ -31,7 +31,25 @@ struct TensorState {
   Array array;
   std::shared_ptr<Entry> entry;  // null if no gradient flows here
   Tensor grad;
+  std::uint64_t clears = 0;  // how often `zero_grad` has dropped it
   std::unique_ptr<WeightState> weight;
+};
+
+class Quantizer;
+
+/// What one run of a recomputed block did (see recompute.cpp).
+struct Recording {
+  std::vector<std::shared_ptr<Entry>> entries = {};
+  std::vector<std::weak_ptr<Storage>> reads = {};
+  std::vector<std::shared_ptr<Quantizer>> quantizers = {};  // a second run starts with those of the first
+  std::size_t quantizers_used = 0;
+  Recording* outer = nullptr;
+
+  /// The quantizer for the block's next linear layer: `fresh` in the first run, and that same one in the second.
+  std::shared_ptr<Quantizer> next_quantizer(const std::shared_ptr<Quantizer>& fresh) {
+    if (quantizers_used == quantizers.size()) quantizers.push_back(outer ? outer->next_quantizer(fresh) : fresh);
+    return quantizers[quantizers_used++];
+  }
 };
 
 /// Gives entries back the saved values that they gave up (see recompute.cpp).
@@ -146,7 +164,7 @@ inline WeightState& weight_state(const Tensor& tensor) {
 
 /// `Tensor::backward`, with a function that may replace each gradient just before it is stored.
 void backward(const Tensor& output, const GradOptions& options,
-              const std::function<Tensor(const TensorState& keeper, const Tensor& gradient)>& before_storing);
+              const std::function<Tensor(const std::shared_ptr<TensorState>& keeper, Tensor gradient)>& before_storing);
 
 /// Whether no other handle or view can see the tensor's numbers, so that they may be overwritten.
 bool has_one_owner(const Tensor& tensor);

@@ -62,6 +62,7 @@ const Tensor& Tensor::requires_grad_(bool wanted) const {
   if (!is_floating(dtype())) fail("requires_grad_", "only floating tensors have gradients, but got ", state.array);
   state.entry = std::make_shared<Entry>("leaf", state.array);
   state.entry->keeper = state_;
+  if (state.weight && state.weight->wide_gradient) state.entry->grad_dtype = compute_type(dtype());
   if (state.array.covers_storage()) state.array.storage()->is_weight = true;
   return *this;
 }
@@ -71,7 +72,12 @@ void Tensor::backward() const { backward(GradOptions{}); }
 void Tensor::backward(const GradOptions& options) const { detail::backward(*this, options, {}); }
 void Tensor::backward(const Tensor& seed) const { backward(GradOptions{.seed = seed}); }
 Tensor Tensor::grad() const { return state_of(*this, "grad").grad; }
-void Tensor::zero_grad() const { state_of(*this, "zero_grad").grad = {}; }
+
+void Tensor::zero_grad() const {
+  TensorState& state = state_of(*this, "zero_grad");
+  state.grad = {};
+  ++state.clears;
+}
 
 void Tensor::set_grad(const Tensor& grad) const {
   TensorState& state = state_of(*this, "set_grad");
@@ -109,6 +115,7 @@ void detail::convert_in_place(const Tensor& leaf, DType dtype, Device device) {
   Array array = converted(state.array);
   if (state.grad.defined()) state.grad = wrap(converted(array_of(state.grad)));
   array.storage()->is_weight = state.array.storage()->is_weight;
+  array.storage()->is_excluded = same_dtype && state.array.storage()->is_excluded;
   state.array = std::move(array);
   if (state.weight && !same_dtype) *state.weight = {.remainder = {}, .loads = state.weight->loads};
   if (state.entry) {

@@ -5,8 +5,8 @@
 #include <cstring>
 #include <utility>
 
+#include "../tensor/kernels.h"
 #include "../tensor/message.h"
-#include "../tensor/portable.h"
 
 namespace mantissa {
 namespace detail::cuda {
@@ -28,6 +28,17 @@ struct Census {
 const Census& census() {
   static const Census result;
   return result;
+}
+
+std::uint64_t this_thread() {
+  static std::atomic<std::uint64_t> threads{0};
+  thread_local const std::uint64_t number = ++threads;
+  return number;
+}
+
+[[noreturn]] void raise(const Fault& fault) {
+  if (!fault.message) fail_index(fault.name, fault.index, fault.size);
+  fail_requirement(fault.name, fault.message, fault.has_value ? &fault.value : nullptr);
 }
 
 }  // namespace
@@ -151,29 +162,35 @@ void Context::download(void* host, const void* from, std::size_t bytes) {
   }
 }
 
-const Array* Context::healthy() {
-  const Use use(*this);
-  if (!healthy_.defined()) {  // kernels exchange it as an int, whose low byte is the boolean
-    const int yes = 1;
-    const Array word = Array::from_host(&yes, {}, DType::i32, device());
-    healthy_ = word.rebased(word.storage(), DType::boolean);
-  }
-  return &healthy_;
+const Array& Context::healthy_flag() {
+  if (!healthy_.defined()) healthy_ = filled({}, 1, DType::i32, device());
+  return healthy_;
 }
 
+Reporter Context::reporter(const char* name) { return {healthy_flag().data<int>(), fault_, name, this_thread()}; }
+
+Array Context::healthy() {
+  const Use use(*this);
+  if (undelivered_.contains(this_thread())) return filled({}, 0, DType::boolean, device());
+  return convert(healthy_flag(), DType::boolean);
+}
+
+// Any thread's read throws the error, since it may be reading the bad values. The thread that caused it gets it as
+// well, and does not update until then.
 void Context::wait() {
   const Use use(*this);
   check(cudaStreamSynchronize(stream_), "a kernel or a copy");
+  if (const auto own = undelivered_.extract(this_thread())) raise(own.mapped());
   if (fault_->raised == 0) return;
   const Fault fault = std::exchange(*fault_, {});
-  const int yes = 1;
-  upload(healthy_.data(), &yes, sizeof yes);
-  if (!fault.message) fail_index(fault.name, fault.index, fault.size);
-  fail_requirement(fault.name, fault.message, fault.has_value ? &fault.value : nullptr);
+  fill(healthy_, 1);
+  if (fault.thread != this_thread()) undelivered_.emplace(fault.thread, fault);
+  raise(fault);
 }
 
 void Context::poll() {
-  if (*static_cast<volatile int*>(&fault_->raised) != 0) wait();
+  const std::lock_guard lock(mutex_);
+  if (*static_cast<volatile int*>(&fault_->raised) != 0 || undelivered_.contains(this_thread())) wait();
 }
 
 bool Context::has(Feature feature) const {

@@ -3,6 +3,7 @@
 
 #include <cuda_runtime.h>
 
+#include <map>
 #include <memory>
 #include <mutex>
 
@@ -23,6 +24,7 @@ struct Fault {
   const char* message;  // null for a bad index
   int64_t index, size;
   double value;
+  std::uint64_t thread = 0;  // of the host, that launched the kernel
 };
 
 /// How a kernel reports an error.
@@ -30,6 +32,7 @@ struct Reporter {
   int* healthy;
   Fault* fault;
   const char* name;
+  std::uint64_t thread;
 };
 
 class Products;
@@ -45,7 +48,7 @@ class Context final : public Backend {
   void run(const Call& call) override;
   bool has(Feature feature) const override;
   std::string describe() const override;
-  const Array* healthy() override;
+  Array healthy() override;
   void wait() override;
   void poll() override;
 
@@ -53,7 +56,7 @@ class Context final : public Backend {
   cudaStream_t stream() const { return stream_; }
   /// About as many threads as the device runs at once.
   int64_t resident_threads() const { return int64_t{2048} * multiprocessors_; }
-  Reporter reporter(const char* name) { return {healthy()->data<int>(), fault_, name}; }
+  Reporter reporter(const char* name);
   /// Working memory. Like any array, it may be dropped as soon as its last kernel is launched.
   template <class T>
   Array scratch(int64_t count) const {
@@ -69,6 +72,7 @@ class Context final : public Backend {
   static constexpr std::size_t segments = 4;
   static constexpr std::size_t segment_bytes = std::size_t{4} << 20;
   char* stage(std::size_t bytes);
+  const Array& healthy_flag();
 
   int index_;
   int capability_ = 0;  // such as 89 for 8.9
@@ -78,7 +82,8 @@ class Context final : public Backend {
   cudaStream_t stream_ = nullptr;
   cudaMemPool_t pool_ = nullptr;
   Fault* fault_ = nullptr;
-  Array healthy_;
+  Array healthy_;                               // an i32, which kernels clear
+  std::map<std::uint64_t, Fault> undelivered_;  // errors that another thread's read came upon first
   char* ring_ = nullptr;
   cudaEvent_t left_[segments] = {};
   std::size_t segment_ = 0;

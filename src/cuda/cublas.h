@@ -6,12 +6,15 @@
 
 namespace mantissa::detail::cuda {
 
-#define MANTISSA_CUBLAS_FUNCTIONS(F)                                                                     \
-  F(Create)                                                                                              \
-  F(GetStatusString)                                                                                     \
-  F(Matmul) F(MatmulAlgoGetHeuristic) F(MatmulDescCreate) F(MatmulDescDestroy) F(MatmulDescSetAttribute) \
-      F(MatrixLayoutCreate) F(MatrixLayoutDestroy) F(MatrixLayoutSetAttribute) F(MatmulPreferenceCreate) \
-          F(MatmulPreferenceDestroy) F(MatmulPreferenceSetAttribute)
+#define MANTISSA_CUBLAS_FUNCTIONS(F)                                                                 \
+  F(Create)                                                                                          \
+  F(GetStatusString)                                                                                 \
+  F(Matmul)                                                                                          \
+  F(MatmulAlgoGetHeuristic)                                                                          \
+  F(MatmulDescCreate)                                                                                \
+  F(MatmulDescDestroy)                                                                               \
+  F(MatmulDescSetAttribute) F(MatrixLayoutCreate) F(MatrixLayoutDestroy) F(MatrixLayoutSetAttribute) \
+      F(MatmulPreferenceCreate) F(MatmulPreferenceDestroy) F(MatmulPreferenceSetAttribute)
 
 struct CublasLt {
 #define F(name) decltype(&cublasLt##name) name;

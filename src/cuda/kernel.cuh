@@ -94,6 +94,7 @@ __device__ inline void report(const Reporter& reporter, Fault fault) {
   if (atomicExch(reporter.healthy, 0) == 0) return;
   fault.raised = 1;  // the host reads the rest only after waiting for the stream
   fault.name = reporter.name;
+  fault.thread = reporter.thread;
   *reporter.fault = fault;
 }
 

@@ -16,7 +16,7 @@ struct Matrix {
   int64_t rows, columns, leading, batch_stride;
   std::uint32_t alignment;  // in bytes: the largest power of two, up to 256, that divides every column's address
 
-  auto operator<=>(const Matrix&) const = default;
+  auto operator<=>(const Matrix&) const = default;  // NOLINT(modernize-use-nullptr): a false alarm
 };
 
 /// All that the choice of an algorithm depends on.
@@ -26,7 +26,7 @@ struct Problem {
   std::int32_t batch;
   bool has_bias, has_scale;
 
-  auto operator<=>(const Problem&) const = default;
+  auto operator<=>(const Problem&) const = default;  // NOLINT(modernize-use-nullptr): a false alarm
 };
 
 struct Pointers {

@@ -1,5 +1,5 @@
 // Reductions of a matrix of [results, length]. Long rows are cut into pieces to fill the GPU, and a second pass joins
-// those. A thread sums a few values in the compute type, and everything after that is in double.
+// those. Sums of more than a pack are in double.
 #include "../tensor/order.h"
 #include "number.cuh"
 #include "pack.cuh"
@@ -64,24 +64,27 @@ __global__ void __launch_bounds__(full_block, 2) reduce_rows(MANTISSA_ARGUMENT R
   }
 }
 
-/// For results that lie side by side in memory, and short rows. The input is [length, results], and neighbouring
-/// threads take neighbouring results.
+/// For results that lie side by side in memory, and short rows. The input is [length, results], and a thread takes a
+/// pack of neighbouring results.
 template <class S>
 __global__ void __launch_bounds__(full_block, 2) reduce_columns(MANTISSA_ARGUMENT Reduce<S> r) {
-  constexpr int stretch = 8;
-  for (int64_t task = first_item(); task < r.results * r.pieces; task += item_stride()) {
-    const int64_t part = quotient(task, r.results);
-    const int64_t result = task - part * r.results;
-    const int64_t end = smaller(r.length, (part + 1) * r.piece);
-    Partial<S> total{0, -1};
-    for (int64_t k = part * r.piece; k < end;) {
-      Ranked<S> few{0, -1};
-      for (const int64_t stop = smaller(end, k + stretch); k < stop; ++k) {
-        few = r.combine(few, Ranked<S>{load<S>(r.in, k * r.results + result), k});
-      }
-      total = r.add(total, few);
+  constexpr int size = Pack<S>::size;
+  const int64_t packs = ceil_div<int64_t>(r.results, size);
+  for (int64_t task = first_item(); task < packs * r.pieces; task += item_stride()) {
+    const int64_t part = quotient(task, packs);
+    const int64_t first = (task - part * packs) * size;
+    Partial<S> totals[size];
+#pragma unroll
+    for (Partial<S>& total : totals) total = {0, -1};
+    for (int64_t k = part * r.piece; k < smaller(r.length, (part + 1) * r.piece); ++k) {
+      const Pack<S> pack = load_pack<S>(r.in, k * r.results + first, (k + 1) * r.results);
+#pragma unroll
+      for (int i = 0; i < size; ++i) totals[i] = r.add(totals[i], Ranked<S>{pack.at[i], k});
     }
-    r.deliver(result, part, total);
+#pragma unroll
+    for (int i = 0; i < size; ++i) {
+      if (first + i < r.results) r.deliver(first + i, part, totals[i]);
+    }
   }
 }
 
@@ -108,7 +111,8 @@ void launch_reduce(Context& gpu, const Call& call) {
 
   // Enough pieces to fill the GPU, but none so short that the second pass costs more than the first.
   const int threads = block_for(ceil_div<int64_t>(length, Pack<S>::size));
-  const int64_t wanted = ceil_div(gpu.resident_threads(), results * (columns ? 1 : threads));
+  const int64_t packs = ceil_div<int64_t>(results, Pack<S>::size);
+  const int64_t wanted = ceil_div(gpu.resident_threads(), columns ? packs : results * threads);
   const int64_t piece = round_up<int64_t>(ceil_div(length + 1, wanted), columns ? 32 : 4 * full_block * Pack<S>::size);
   const int64_t pieces = length > 0 ? ceil_div(length, piece) : 1;
   const Array partials = pieces > 1 ? gpu.scratch<Partial<S>>(results * pieces) : Array();
@@ -123,7 +127,7 @@ void launch_reduce(Context& gpu, const Call& call) {
                     Layout(*call.out[0]),
                     pieces > 1 ? partials.data<Partial<S>>() : nullptr};
   if (columns) {
-    launch_threads(gpu, reduce_columns<S>, results * pieces, r);
+    launch_threads(gpu, reduce_columns<S>, packs * pieces, r);
   } else {
     launch_blocks(gpu, reduce_rows<S>, results * pieces, threads, r, reduction_bytes);
   }

@@ -54,6 +54,7 @@ void for_each_tensor(ModuleState& root, const Action& action) {
 Module::Module() : state_(std::make_shared<ModuleState>()) {}
 
 Module& Module::operator=(const Module& other) {
+  if (this == &other) return *this;
   if (state_ != other.state_ && !state_->as_child.expired() && other.state_->as_child.expired()) {
     fail("Module", "assigning to a registered module would leave the new one out of parameters(): write ",
          "member = owner.replace_module(name, module)");

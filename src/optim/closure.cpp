@@ -29,13 +29,13 @@ std::uint64_t total_version(const std::vector<Tensor>& tensors) {
 
 double Objective::trial() {
   last_ = evaluate_();
-  return last_.finite ? last_.loss : std::numeric_limits<double>::infinity();
+  return last_.finite && !last_.saturated ? last_.loss : std::numeric_limits<double>::infinity();
 }
 
 double Objective::operator()() {
-  const double loss = trial();
+  trial();
   if (!last_.finite) throw Abandon{};
-  return loss;
+  return last_.loss;
 }
 
 void ClosureOptimizer::update() {

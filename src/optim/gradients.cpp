@@ -34,8 +34,8 @@ void detail::clip_to_norm(const std::vector<Tensor>& parameters, const Tensor& n
 Tensor detail::both(const Tensor& a, const Tensor& b) { return !a.defined() ? b : !b.defined() ? a : a && b; }
 
 Tensor detail::device_is_healthy(Device device) {
-  const Array* healthy = backend(device).healthy();
-  return healthy ? wrap(*healthy) : Tensor();
+  const Array healthy = backend(device).healthy();
+  return healthy.defined() ? wrap(healthy) : Tensor();
 }
 
 void detail::widen_gradients(const std::vector<Tensor>& parameters) {

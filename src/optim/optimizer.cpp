@@ -110,11 +110,13 @@ void Optimizer::zero_grad() {
   for (const Tensor& parameter : parameters_) parameter.zero_grad();
 }
 
-void Optimizer::step() { OptimizerAccess::step_if(std::array{this}, {}); }
+void Optimizer::step() {
+  backend(parameters_.front().device()).poll();
+  OptimizerAccess::step_if(std::array{this}, {});
+}
 
 Tensor Optimizer::prepare() {
   const Device device = parameters_.front().device();
-  backend(device).poll();
   convert_in_place(steps_, DType::f64, device);
   for (const Group& g : groups_) convert_in_place(g.rate, DType::f64, device);
   Tensor factor = schedule_factor();

@@ -19,6 +19,7 @@ struct Evaluation {
   bool finite = false;         ///< the loss and all gradients
   double loss_epsilon = 0;     ///< of the loss's own dtype
   double compute_epsilon = 0;  ///< of the narrowest arithmetic behind it
+  bool saturated = false;      ///< FP8 held some value at its limit, so this is not the function that it should be
 };
 }  // namespace mantissa::detail
 
@@ -134,7 +135,8 @@ class Objective {
  public:
   /// The loss at the current parameters. If it or a gradient is not finite, the whole step is undone and skipped.
   double operator()();
-  /// The same, but such a point just gives infinity, so that a line search can back away from it.
+  /// The same, but such a point just gives infinity, so that a line search can back away from it. So does one at which
+  /// FP8 saturates.
   double trial();
 
  private:

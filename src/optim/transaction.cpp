@@ -39,19 +39,30 @@ void Transaction::swap_in_hidden() noexcept {
 
 void Transaction::widen() {
   for (const Kept& kept : kept_) widen_gradients({kept.parameter});
-  if (!wide_) swap_in_hidden();
+  if (wide_) return;
+  swap_in_hidden();
+  for (Kept& kept : kept_) kept.version = kept.hidden.defined() ? kept.hidden.storage()->version : 0;
+}
+
+void Transaction::show_weights() {
+  for (const Kept& kept : kept_) {
+    if (!kept.hidden.defined() || kept.hidden.storage()->version == kept.version) continue;
+    fail("Optimizer", "update wrote to the ", kept.hidden, " parameter through a view that was made outside update, ",
+         "which bypasses its master: take views from parameters() inside update");
+  }
+  swap_in_hidden();
 }
 
 void Transaction::narrow() {
   if (!wide_) return;
-  swap_in_hidden();
+  show_weights();
   for (const Kept& kept : kept_) {
     if (kept.hidden.defined()) copy_into(array_of(kept.parameter), kept.hidden);
   }
 }
 
 void Transaction::commit() {
-  if (wide_) swap_in_hidden();
+  if (wide_) show_weights();
   for (const Kept& kept : kept_) {
     if (kept.hidden.defined()) assign_precisely(kept.parameter, wrap(kept.hidden));
   }

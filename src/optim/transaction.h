@@ -23,10 +23,12 @@ class Transaction {
  private:
   struct Kept {
     Tensor parameter;
-    Array original;  // a copy
-    Array hidden;    // the working copy, or while that is shown, the weight itself
+    Array original;             // a copy
+    Array hidden;               // the working copy, or while that is shown, the weight itself
+    std::uint64_t version = 0;  // of the weight, when it was hidden
   };
   void swap_in_hidden() noexcept;
+  void show_weights();
 
   std::vector<Kept> kept_;
   std::vector<ParameterState>& state_;

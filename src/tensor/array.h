@@ -21,6 +21,8 @@ struct Storage {
   Device device;
   std::uint64_t version = 0;  // counts writes, so that whoever kept a view can tell that it has changed
 
+  bool is_excluded = false;  // it stays wide among 16-bit weights, and no view of it takes part in promotion
+
   // A weight remembers its last cast (see `cast_weight`).
   bool is_weight = false;
   DType cast_dtype{};

@@ -118,8 +118,8 @@ class Backend {
   // A device that runs behind the host cannot throw when a kernel finds an error. It keeps the first one, and
   // `download`, `wait` and `poll` throw it. Until then, `healthy` is false on the device, and no optimizer updates.
 
-  /// A boolean on the device, or null if kernels throw at once.
-  virtual const Array* healthy() { return nullptr; }
+  /// A new boolean on the device, or nothing if kernels throw at once.
+  virtual Array healthy() { return {}; }
   /// Waits for all kernels so far.
   virtual void wait() {}
   /// Throws an error that has already come back, and otherwise does not wait.

@@ -52,8 +52,10 @@ void copy_into(const Array& to, const Array& from) {
 }
 
 void fill(const Array& array, double value) {
-  // Through f32, a value bound for a narrower type would round twice.
-  map_into(array, MapOp::copy, 0, array.dtype() == DType::f32 ? DType::f32 : DType::f64, {.scalars = {value}});
+  // Rounding to a narrow type here is exact from then on. On its way through f32, the value would round twice.
+  const DType dtype = array.dtype();
+  if (is_floating(dtype) && size_of(dtype) < 4) value = decode(encode(value, format_of(dtype)), format_of(dtype));
+  map_into(array, MapOp::copy, 0, compute_type(dtype), {.scalars = {value}});
 }
 
 Array filled(const Shape& shape, double value, DType dtype, Device device) {

@@ -32,6 +32,17 @@ std::string text(const Parts&... parts) {
   return join({Part(parts)...});
 }
 
+/// The texts of the items, with commas between them. An empty one is left out.
+template <class Items, class Text = std::identity>
+std::string listed(const Items& items, const Text& text_of = {}) {
+  std::string result;
+  for (const auto& item : items) {
+    const Part part(text_of(item));
+    if (!part.text.empty()) result += (result.empty() ? "" : ", ") + part.text;
+  }
+  return result;
+}
+
 /// Throws `Error("op: parts...")`.
 template <class... Parts>
 [[noreturn, gnu::cold, gnu::noinline]] void fail(std::string_view op, const Parts&... parts) {

@@ -1,23 +1,21 @@
 // The modes that scope guards set. They are per thread, so ops resolve them before they launch a kernel.
 #pragma once
 
-#include <memory>
 #include <optional>
 #include <utility>
-#include <vector>
 
 #include "dtype.h"
 
 namespace mantissa::detail {
 
 class Policy;
-struct Entry;
+struct Recording;
 
 struct ThreadState {
   bool grad_enabled = true;
   std::optional<DType> default_dtype = {};  // overrides the process-wide default
   const Policy* policy = nullptr;
-  std::vector<std::shared_ptr<Entry>>* recorded = nullptr;  // collects new tape entries, for `recompute`
+  Recording* recording = nullptr;  // set inside `recompute`
 };
 
 inline ThreadState& thread_state() {

@@ -37,7 +37,7 @@ struct Layer {
 
 TEST_CASE("fp8: all three products take really rounded operands, at any shape") {
   const std::vector<Shape> shapes = {{1, 767, 10}, {32, 16, 48}, {7, 1, 1}, {130, 2100, 35}};
-  for (const Device device : test_devices()) {
+  for (const Device device : test_devices("fp8")) {
     for (const Shape& shape : shapes) {
       for (const amp::Fp8Format format : {amp::Fp8Format::hybrid, amp::Fp8Format::e4m3}) {
         INFO(shape, " on ", device);
@@ -84,7 +84,7 @@ TEST_CASE("fp8: other ranks, empty batches and second derivatives") {
 }
 
 TEST_CASE("fp8: delayed scales follow the history, and what is too large saturates and is counted") {
-  for (const Device device : test_devices()) {
+  for (const Device device : test_devices("fp8")) {
     Layer layer({.history = 2}, device);
     CHECK_EQ(layer.step(4).saturated(), 0);  // an empty history uses the current amax
     CHECK_EQ(layer.scales(), Values{112, 224, 57344});
@@ -109,7 +109,7 @@ TEST_CASE("fp8: delayed scales follow the history, and what is too large saturat
 }
 
 TEST_CASE("fp8: inf and NaN still skip the step, and neither they nor evaluation touch the history") {
-  for (const Device device : test_devices()) {
+  for (const Device device : test_devices("fp8")) {
     Layer layer({}, device);
     layer.step(4);
     const Values before = values(layer.precision.state_dict());
@@ -133,7 +133,8 @@ TEST_CASE("fp8: inf and NaN still skip the step, and neither they nor evaluation
 TEST_CASE("fp8: micro-batches and steps by hand record one amax for each step") {
   Layer layer({.history = 3});
   layer.precision.step(layer.sgd, [&](int64_t i) { return layer.loss(i == 0 ? 7 : 2, 1); }, {.micro_batches = {1, 1}});
-  for (const double input : {1.0, 3.0}) {
+  for (const double input : {1e6, 1.0, 3.0}) {
+    if (input == 1) layer.sgd.zero_grad();  // which drops the batch before
     const auto context = layer.precision.forward_context();
     layer.precision.backward(layer.loss(input, 1));
   }
@@ -145,7 +146,10 @@ TEST_CASE("fp8: a derivative inside the closure is not scaled like the loss's gr
   Layer layer;
   layer.step(1, 0x1p-20);
   const Tensor x = parameter(ones({1}));
-  auto slope = [&] { return grad(layer.model(x), {x}, {.create_graph = true})[0]; };
+  auto slope = [&] {
+    CHECK_CLOSE(values(grad(layer.model(x), {x})[0]), {2}, 1e-6);
+    return grad(layer.model(x), {x}, {.create_graph = true})[0];
+  };
   CHECK_CLOSE({layer.precision.step(layer.sgd, slope).loss()}, {2}, 1e-6);
 }
 
@@ -191,25 +195,58 @@ TEST_CASE("fp8: a step with no FP8 product warns once") {
 }
 
 TEST_CASE("fp8: every evaluation of a batch has the same scales") {
-  struct Doubling : optim::ClosureOptimizer {
-    explicit Doubling(const Tensors& weights) : ClosureOptimizer(weights, 1) {}
+  struct Growing : optim::ClosureOptimizer {
+    explicit Growing(const Tensors& weights) : ClosureOptimizer(weights, 1) {}
     void update(optim::Objective& objective) override {
       losses = {objective()};
-      parameters()[0] *= 2;
+      parameters()[0] *= 64;
       losses.push_back(objective());
     }
     Values losses;
   };
   for (const auto scaling : {amp::Fp8Scaling::delayed, amp::Fp8Scaling::current}) {
     Layer layer({.scaling = scaling});
-    Doubling optimizer(layer.model.parameters());
+    Growing optimizer(layer.model.parameters());
     layer.precision.step(optimizer, [&] { return layer.loss(1, 1); });
-    CHECK_EQ(optimizer.losses, Values{2, 2});  // at the first scale, the doubled weight saturates
+    CHECK_EQ(optimizer.losses, Values{2, 32});  // the first scale leaves room for 16 times the weight
   }
 }
 
+TEST_CASE("fp8: LBFGS can grow a weight, and never trusts a point that saturates") {
+  for (const double target : {3.0, 1000.0}) {
+    Layer layer;
+    optim::LBFGS lbfgs(layer.model.parameters());
+    double distance = target - 2;
+    for (int step = 0; step < 4; ++step) {
+      layer.precision.step(lbfgs, [&] { return square(layer.loss(1, 1) - target); });
+      const double now = std::abs(layer.model.weight().item() - target);
+      CHECK_LE(now, std::max(distance, target / 16));
+      distance = now;
+    }
+    CHECK_LE(distance, target / 16);
+  }
+}
+
+TEST_CASE("fp8: a recomputed block keeps its scales, though a step comes between its forward and its backward") {
+  auto gradient = [](bool again) {
+    Layer layer;
+    layer.step(1);
+    auto block = [&](const Tensor& x) { return layer.model(x); };
+    const Tensor y = [&] {
+      const auto context = layer.precision.forward_context();
+      const Tensor x = full({1, 1}, 0.3);
+      return again ? recompute([&](const Tensor& in) { return recompute(block, in); }, x) : block(x);
+    }();
+    const Tensor other = parameter(ones({1, 1}));
+    optim::SGD sgd({other});
+    layer.precision.step(sgd, [&] { return sum(layer.model(other * 1e6)); });
+    return grad(sum(y), layer.model.parameters())[0].item();
+  };
+  CHECK_EQ(gradient(true), gradient(false));
+}
+
 TEST_CASE("tf32: rounds the operands of all three products, and only when asked") {
-  for (const Device device : test_devices()) {
+  for (const Device device : test_devices("tf32")) {
     const double fine = 1 + 0x1p-10 + 0x1p-13;
     const Tensor x = parameter(full({64, 64}, fine, f32, device));
     const Tensor w = parameter(eye(64, f32, device));

@@ -52,8 +52,8 @@ struct Run {
 }  // namespace
 
 TEST_CASE("modes: LBFGS, and an optimizer that evaluates twice, work in each") {
-  for (const Device device : test_devices()) {
-    for (const std::string& mode : all_modes) {
+  for (const std::string& mode : all_modes) {
+    for (const Device device : test_devices(mode)) {
       INFO(mode, " on ", device);
       const double floor = mode == "fp8-mixed" ? 0.1 : 0.01;  // from about 10
       CHECK_LT(Run(mode, "LBFGS", {}, device).train(0, 10), floor);
@@ -153,6 +153,30 @@ TEST_CASE("modes: optimizers with losses of their own adjust one scaler once") {
   CHECK_EQ(Values{both(1), both(1e38), a.item(), b.item()}, Values{16, 8, -1, -2});
 }
 
+TEST_CASE("modes: by hand, a loss counts only for the gradients that it is still in") {
+  const Tensor a = parameter(ones({1}));
+  const Tensor b = parameter(ones({1}));
+  optim::SGD first({a}, {.lr = 0});
+  optim::SGD second({b}, {.lr = 0});
+  Precision precision("fp32");
+  precision.backward(a * NAN);
+  first.zero_grad();
+  precision.backward(a * 5);
+  precision.backward(b * 2);
+  CHECK_EQ(Values{precision.step(first, {.adjust_scale = false}).loss(), precision.step(second).loss()}, Values{5, 2});
+
+  auto repair = [&] { a.grad().fill_(0); };
+  CHECK(precision.step(first, [&] { return sqrt(a - 1); }, {.on_gradients = repair}).applied());
+}
+
+TEST_CASE("modes: a point that no scale can help costs LBFGS only one back-off") {
+  const Tensor w = parameter(zeros({1}));
+  optim::LBFGS lbfgs({w});
+  Precision precision("fp16");
+  CHECK_EQ(precision.step(lbfgs, [&] { return sqrt(w); }).skip_reason(), amp::SkipReason::overflow);
+  CHECK_EQ(precision.scale(), 32768);
+}
+
 TEST_CASE("modes: inputs and outputs convert through any nesting") {
   using Batch =
       std::map<std::string,
@@ -164,6 +188,7 @@ TEST_CASE("modes: inputs and outputs convert through any nesting") {
         std::vector{bf16, i64, bf16, bf16});
   CHECK_EQ(std::get<0>(batch.at("a"))[0].dtype(), f32);
   CHECK_EQ(Precision("fp64").convert_input(StateDict{{"x", ones({1})}}).at("x").dtype(), f64);
+  CHECK_EQ(precision.convert_input({ones({1}), ones({2})})[1].dtype(), bf16);
   CHECK_EQ(precision.convert_output(ones({1}, bf16)).dtype(), f32);
   CHECK_EQ(precision.convert_output(ones({1}, f64)).dtype(), f64);
 }

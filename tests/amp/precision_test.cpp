@@ -86,14 +86,14 @@ TEST_CASE("precision: every mode learns as fp64 does, with the same bits on one 
   for (const std::string& mode : all_modes) {
     INFO(mode);
     CHECK(losses(mode, 1, Device::cpu()) == losses(mode, 2, Device::cpu()));
-    for (const Device device : test_devices())
+    for (const Device device : test_devices(mode))
       CHECK_CLOSE(losses(mode, 1, device).first, exact, mode == "fp32" ? 1e-4 : mode == "fp8-mixed" ? 0.15 : 0.03);
   }
 }
 
 TEST_CASE("precision: a skipped step changes nothing, in every mode, and says why") {
-  for (const Device device : test_devices()) {
-    for (const std::string& mode : all_modes) {
+  for (const std::string& mode : all_modes) {
+    for (const Device device : test_devices(mode)) {
       INFO(mode, " on ", device);
       Training t(mode, device);
       t.step();

@@ -22,7 +22,7 @@ struct Net : nn::Module {
   DType inner{};
 
   Tensor forward(const Tensor& x) override {
-    const Tensor hidden = body(x) * gain + offset;
+    const Tensor hidden = body(x) * gain + unsqueeze(offset, 0);
     inner = hidden.dtype();
     return head(hidden);
   }
@@ -31,10 +31,10 @@ struct Net : nn::Module {
 }  // namespace
 
 TEST_CASE("weights: a 16-bit weight of 1, raised by 1e-4 a thousand times, is about 1.1") {
-  for (const Device device : test_devices()) {
+  for (const Device device : test_devices("bf16")) {
     for (const WeightUpdate how : {WeightUpdate::master, WeightUpdate::kahan, WeightUpdate::stochastic}) {
       for (const bool own : {false, true}) {
-        INFO("rule ", static_cast<int>(how), own ? ", our own optimizer, on " : ", SGD, on ", device);
+        INFO("rule ", static_cast<int>(how), ", our own optimizer ", own, ", on ", device);
         manual_seed(0);
         const Tensor w = parameter(ones({1000}, f32, device));
         Precision(own ? "fp16-true" : "bf16-true", {.weight_update = how}).setup({w});
@@ -140,6 +140,42 @@ TEST_CASE("weights: with f16 weights, an unscaled gradient is never stored in f1
   const auto context = precision.forward_context();
   precision.backward(sum(w) * 0x1p-30);
   CHECK_EQ(w.grad().item(), 0x1p-30);
+}
+
+TEST_CASE("weights: a frozen weight keeps its value and its settings") {
+  const Tensor w = parameter(full({1}, 1.001)).requires_grad_(false);
+  Precision precision("bf16-true", {.master_gradients = true});
+  precision.setup({w});
+  sum(w.requires_grad_()).backward();
+  CHECK_EQ(w.grad().dtype(), f32);
+  precision.teardown();
+  CHECK_EQ(w.item(), 1.001F);
+
+  Precision("fp16-true", {.scaler = amp::GradScaler({.enabled = false})}).setup({w});
+  CHECK_EQ(grad(sum(w), {w})[0].dtype(), f32);
+}
+
+TEST_CASE("weights: nothing overflows or is lost without a word") {
+  const Tensors weights = {parameter(ones({1})), parameter(full({1}, 1e5))};
+  CHECK_ERROR(Precision("fp16-true").setup(weights), "parameter 1", "1e+05", "f16");
+  CHECK_EQ(weights[0].dtype(), f32);
+
+  struct ThroughView : optim::Optimizer {
+    explicit ThroughView(const Tensor& w) : Optimizer({w}, 1), view(w.detach()) {}
+    void update() override { view -= 0.5; }
+    Tensor view;
+  };
+  Precision("bf16-true").setup(weights);
+  CHECK_ERROR(ThroughView(weights[0]).step(), "through a view");
+  CHECK_EQ(weights[0].item(), 1);
+
+  Net net;
+  amp::pin(net.head, f64);
+  Precision mixed("bf16-mixed");
+  mixed.setup(net);
+  optim::SGD sgd(net.parameters());
+  CHECK(mixed.step(sgd, [&] { return mean(net(ones({4}))); }).applied());
+  CHECK_EQ(net.head.weight().dtype(), f64);
 }
 
 TEST_CASE("weights: a pinned module keeps its dtype in any mode but fp64") {

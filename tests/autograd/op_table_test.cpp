@@ -21,6 +21,11 @@ namespace {
 
 std::string op_name(const OpRow& row) { return row.name.substr(0, row.name.find(' ')); }
 
+/// Older GPUs have no bf16 products.
+bool can_run(const OpRow& row, DType dtype, Device device) {
+  return row.gives != Gives::floating || has_products(device, dtype);
+}
+
 Tensors make_inputs(const OpRow& row, const Inputs& inputs, DType dtype, Device device) {
   manual_seed(7);
   Tensors tensors;
@@ -128,7 +133,7 @@ TEST_CASE("op table: values in every floating dtype, contiguous and strided") {
   for_each_case(false, [](const OpRow& row, const Inputs& inputs, Device device) {
     for (const DType dtype : floating_dtypes) {
       INFO(dtype);
-      check_values(row, make_inputs(row, inputs, dtype, device), dtype);
+      if (can_run(row, dtype, device)) check_values(row, make_inputs(row, inputs, dtype, device), dtype);
     }
   });
 }
@@ -153,7 +158,8 @@ TEST_CASE("op table: large inputs, with the same bits for any number of threads"
   for_each_case(true, [](const OpRow& row, const Inputs& inputs, Device device) {
     const Tensors x = make_inputs(row, inputs, DType::f32, device);
     check_values(row, x, DType::f32);
-    const Tensors narrow = each_floating(x, [](const Tensor& t) { return t.to(DType::bf16); });
+    const Tensors narrow = each_floating(
+        x, [&](const Tensor& t) { return t.to(can_run(row, DType::bf16, device) ? DType::bf16 : DType::f16); });
     auto everything = [&](int threads) {
       const Threads scope(threads);
       Tensors results = gradients(row, x, false);
@@ -185,6 +191,7 @@ TEST_CASE("op table: gradients to second order") {
 TEST_CASE("op table: the fused backward agrees with the composed one, on strided inputs, and in every dtype") {
   for_each_case(false, [](const OpRow& row, const Inputs& inputs, Device device) {
     for (const DType dtype : {DType::f64, DType::f32, DType::f16, DType::bf16}) {
+      if (!can_run(row, dtype, device)) continue;
       INFO(dtype);
       const Tensors x = make_inputs(row, inputs, dtype, device);
       const Values exact =

@@ -20,8 +20,8 @@ int64_t saved_values(const Tensor& y) {
 
 TEST_CASE(
     "recompute: the same bits with dropout in every mode, with backward outside the scope and on another thread") {
-  for (const Device device : test_devices()) {
-    for (const std::string& mode : all_modes) {
+  for (const std::string& mode : all_modes) {
+    for (const Device device : test_devices(mode)) {
       INFO(mode, " on ", device);
       auto run = [&](bool again) {
         manual_seed(0);
@@ -76,5 +76,11 @@ TEST_CASE("recompute: a block that changes, or whose weights have, is an error")
   const Tensor stale = sum(recompute([&](const Tensor& x) { return exp(x * w); }, ones({2})));
   nn::init::zeros_(w);
   CHECK_ERROR(stale.backward(), "recompute", "written in place");
+  for (const DType dtype : {DType::f32, DType::f64}) {  // read as it is, and through a cast
+    const Tensor constant = ones({2});
+    const Tensor y = sum(recompute([&](const Tensor& x) { return x.to(dtype) * constant; }, w));
+    constant.fill_(7);
+    CHECK_ERROR(y.backward(), "recompute", "written in place");
+  }
   CHECK_FALSE(w.grad().defined());
 }

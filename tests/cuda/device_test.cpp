@@ -1,5 +1,7 @@
 // Tests of the CUDA back end that run on a real GPU and on the emulated one. The op table and most other tests run
 // there too.
+#include <thread>
+
 #include "support/testing.h"
 
 #define GPU_TEST(name) TEST_CASE("cuda: " name* doctest::skip(!cuda_available()))
@@ -73,6 +75,32 @@ GPU_TEST("a bad index skips the update, and throws at the next read") {
   CHECK_ERROR(values(gather(x, 0, three)), "gather", "index 3");
   CHECK_ERROR(values(scatter_add(x, 0, -three, x)), "scatter_add", "index -3");
   CHECK_ERROR(values(one_hot(three, 0)), "one_hot", "index 3");
+}
+
+GPU_TEST("a bad index skips the update even if another thread's read finds it first, and a scaler recovers") {
+  const Tensor w = parameter(ones({3}, {}, gpu));
+  optim::SGD sgd({w}, {.lr = 1});
+  auto pick = [&](double index) { return sum(gather(w, 0, full({1}, index, DType::i64, gpu))); };
+  const amp::StepReport report = amp::Precision("fp32").step(sgd, [&] {
+    Tensor loss = pick(7) + sum(w);
+    std::thread([&] { CHECK_ERROR(values(w), "index 7"); }).join();
+    return loss;
+  });
+  CHECK_ERROR(report.applied(), "index 7");
+  wrong_error([&] { synchronize(gpu); }, {});  // backward came upon the index again
+  CHECK_EQ(values(w), Values{1, 1, 1});
+
+  amp::GradScaler scaler;
+  auto step = [&](double index) {
+    sgd.zero_grad();
+    scaler.scale(pick(index)).backward();
+    scaler.step(sgd);
+    scaler.update();
+    synchronize(gpu);
+  };
+  CHECK_ERROR(step(7), "index 7");
+  step(0);
+  CHECK_EQ(values(w), Values{0, 1, 1});
 }
 
 GPU_TEST("a run that only skips ends in an error, even if nothing is ever read") {

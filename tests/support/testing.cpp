@@ -1,12 +1,22 @@
 #include "testing.h"
 
+#include "tensor/call.h"
 #include "tensor/message.h"
 
 using detail::text;
 
-std::vector<Device> test_devices() {
-  if (cuda_available()) return {Device::cpu(), Device::cuda()};
+std::vector<Device> test_devices(const std::string& mode) {
+  using detail::Feature;
+  const Feature needs = mode.starts_with("fp8")    ? Feature::fp8
+                        : mode.starts_with("bf16") ? Feature::bf16
+                        : mode == "tf32"           ? Feature::tf32
+                                                   : Feature::none;
+  if (cuda_available() && detail::backend(Device::cuda()).has(needs)) return {Device::cpu(), Device::cuda()};
   return {Device::cpu()};
+}
+
+bool has_products(Device device, DType dtype) {
+  return dtype != DType::bf16 || detail::backend(device).has(detail::Feature::bf16);
 }
 
 Values values(const Tensor& tensor) { return tensor.to_vector<double>(); }

@@ -20,8 +20,10 @@ inline const std::vector<DType> integer_dtypes = {DType::i64, DType::i32, DType:
 inline const std::vector<std::string> all_modes = {"fp64",       "fp32",      "tf32",      "fp16-mixed",
                                                    "bf16-mixed", "fp16-true", "bf16-true", "fp8-mixed"};
 
-/// The CPU, and a GPU if there is one.
-std::vector<Device> test_devices();
+/// The CPU, and a GPU if there is one that has the mode.
+std::vector<Device> test_devices(const std::string& mode = "fp32");
+/// Whether the device can multiply matrices of `dtype`.
+bool has_products(Device device, DType dtype);
 
 Values values(const Tensor& tensor);
 /// The values of several tensors, one after another.

@@ -24,7 +24,7 @@ TEST_CASE("gemm: every layout, edge and pass") {
       const Tensor bias = randint(-3, 4, {size[2]}, DType::f64);
       const Tensor exact = sum(unsqueeze(a, 1) * w, -1) + bias;
       for (const DType dtype : {DType::f64, DType::f32, DType::bf16, DType::f16}) {
-        for (int layouts = 0; layouts < 16; ++layouts) {
+        for (int layouts = 0; layouts < 16 && has_products(device, dtype); ++layouts) {
           INFO(size, " in ", dtype, " on ", device, ", layouts ", layouts);
           const Tensor y = linear(laid_out(a.to(dtype).to(device), layouts / 4),
                                   laid_out(w.to(dtype).to(device), layouts % 4), bias.to(dtype).to(device));

@@ -140,7 +140,10 @@ TEST_CASE("math: long sums accumulate in at least f32") {
     CHECK_EQ(mean(ones({70000}, DType::f16, device)).item(), 1);
     CHECK_EQ(values(mean(ones({70000, 4}, DType::f16, device), 0)), Values(4, 1));
     CHECK_EQ(cumsum(ones({4096}, DType::f16, device), 0)[-1].item(), 4096);
-    CHECK_EQ(matmul(ones({4096}, DType::bf16, device), ones({4096}, DType::bf16, device)).item(), 4096);
+    for (const DType dtype : {DType::f16, DType::bf16}) {
+      if (has_products(device, dtype))
+        CHECK_EQ(matmul(ones({4096}, dtype, device), ones({4096}, dtype, device)).item(), 4096);
+    }
     CHECK_EQ(mse_loss(full({1000}, 300, DType::f16, device) * eye(1000, DType::f16, device)[0],
                       zeros({}, DType::f16, device))
                  .item(),

@@ -49,12 +49,11 @@ InstructionSet choose_set() {
   if (sets.empty()) fail("MANTISSA_ISA", "this CPU has none of the instruction sets that Mantissa was built for");
   const char* wanted = std::getenv("MANTISSA_ISA");
   if (!wanted || !*wanted) return sets.back();
-  std::string names;
   for (const InstructionSet& set : sets) {
     if (std::strcmp(set.name, wanted) == 0) return set;
-    names += text(names.empty() ? "" : ", ", set.name);
   }
-  fail("MANTISSA_ISA", "cannot use \"", wanted, "\": this CPU and build have ", names);
+  fail("MANTISSA_ISA", "cannot use \"", wanted, "\": this CPU and build have ",
+       listed(sets, [](const InstructionSet& set) { return set.name; }));
 }
 
 const InstructionSet& chosen_set() {

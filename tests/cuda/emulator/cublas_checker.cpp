@@ -64,7 +64,7 @@ std::pair<Problem, std::string> describe(cublasLtMatmulDesc_t description,
   if (DESCRIPTION(std::int32_t, SCALE_TYPE) != (p.compute == CUBLAS_COMPUTE_64F ? CUDA_R_64F : CUDA_R_32F)) {
     broken = "alpha and beta have the wrong type";
   }
-  return {p, broken.empty() ? broken_rule(p, capabilities[current_device()]) : broken};
+  return {p, broken.empty() ? broken_rule(p, capability(current_device())) : broken};
 }
 
 cublasStatus_t heuristic(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t description, cublasLtMatrixLayout_t a,

@@ -8,6 +8,7 @@
 
 #include "emulator.h"
 
+// NOLINTBEGIN(bugprone-reserved-identifier): the names are CUDA's
 #undef __global__
 #undef __device__
 #undef __host__
@@ -44,6 +45,7 @@ inline void __syncthreads() { emulator::barrier(); }
 inline unsigned __shfl_xor_sync(unsigned mask, unsigned value, int distance) {
   return emulator::shuffle(mask, value, distance);
 }
+// NOLINTEND(bugprone-reserved-identifier)
 inline int atomicExch(int* at, int value) { return std::exchange(*at, value); }
 
 #define cudaLaunchKernelEx(config, kernel, arguments) \

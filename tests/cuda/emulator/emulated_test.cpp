@@ -5,11 +5,11 @@
 
 using emulator::counters;
 
-TEST_CASE("cuda: a training step never waits for the device, in any mode, skipped or not") {
+TEST_CASE("emulated: a training step never waits for the device, in any mode, skipped or not") {
   const Device gpu = Device::cuda();
   for (const std::string& mode : all_modes) {
     for (const bool use_adam : {false, true}) {
-      INFO(mode, use_adam ? " with AdamW" : " with SGD");
+      INFO(mode, ", with AdamW ", use_adam);
       nn::Sequential model(nn::Linear(8, 16), nn::ReLU(), nn::Linear(16, 3));
       model.to(gpu);
       amp::Precision precision(mode);
@@ -35,7 +35,7 @@ TEST_CASE("cuda: a training step never waits for the device, in any mode, skippe
   }
 }
 
-TEST_CASE("cuda: many parameters are unscaled, checked and updated in few launches") {
+TEST_CASE("emulated: many parameters are unscaled, checked and updated in few launches") {
   Tensors weights(100);
   for (Tensor& w : weights) w = parameter(ones({3}, DType::f32, Device::cuda()));
   optim::Adam adam(weights, {.lr = 0.5});
@@ -48,7 +48,7 @@ TEST_CASE("cuda: many parameters are unscaled, checked and updated in few launch
   CHECK_CLOSE(values(weights), Values(300, 0), 0, 1e-6);
 }
 
-TEST_CASE("cuda: plans are cached, and the bias is fused where there is an algorithm for that") {
+TEST_CASE("emulated: plans are cached, and the bias is fused where there is an algorithm for that") {
   const Tensor x = ones({3, 1234}, DType::bf16, Device::cuda());
   const emulator::Counters before = counters;
   for (int i = 0; i < 3; ++i) CHECK_EQ(linear(x, x, clone(select(x, 1, 0)) * 6)[0][0].item(), 1240);
@@ -61,10 +61,10 @@ TEST_CASE("cuda: plans are cached, and the bias is fused where there is an algor
   CHECK_EQ(counters.fused_biases, before.fused_biases + 3);
 }
 
-TEST_CASE("cuda: each capability has its modes, and refuses the others or falls back as asked") {
+TEST_CASE("emulated: each capability has its modes, and refuses the others or falls back as asked") {
   const std::map<std::string, int> needs = {{"tf32", 80}, {"bf16-mixed", 80}, {"bf16-true", 80}, {"fp8-mixed", 89}};
   for (int index = 0; index < 4; ++index) {
-    const int capability = emulator::capabilities[index];
+    const int capability = emulator::capability(index);
     for (const std::string& mode : all_modes) {
       INFO(mode, " at capability ", capability);
       nn::Linear model(4, 2);
@@ -94,7 +94,7 @@ TEST_CASE("cuda: each capability has its modes, and refuses the others or falls 
   CHECK_ERROR(old + ones({2}, {}, Device::cuda(0)), "cuda:3", "cuda:0");
 }
 
-TEST_CASE("cuda: device memory is given back") {
+TEST_CASE("emulated: device memory is given back") {
   matmul(ones({2}, {}, Device::cuda()), ones({2}, {}, Device::cuda())).item();
   auto in_use = [] {
     synchronize(Device::cuda());

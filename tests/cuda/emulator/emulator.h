@@ -18,8 +18,9 @@ void fault(const std::string& what);
 
 // ---- runtime.cpp. Work is queued, and runs only when the host waits, so a missing wait gives a wrong answer.
 
-/// The capabilities of the emulated GPUs, by index.
-constexpr int capabilities[] = {90, 89, 80, 75, 70};
+/// The GPUs have capabilities 9.0, 8.9, 8.0, 7.5 and 7.0. EMULATOR_CAPABILITY, such as 75, replaces the first.
+constexpr int devices = 5;
+int capability(int index);
 int current_device();
 /// Queues work on a stream, which must belong to the current device.
 cudaError_t enqueue(cudaStream_t stream, std::function<void()> work);

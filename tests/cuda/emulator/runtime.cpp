@@ -1,5 +1,6 @@
 // The functions of the CUDA runtime that the back end calls. All emulated GPUs share one queue and one memory.
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <deque>
 #include <map>
@@ -71,14 +72,21 @@ void fault(const std::string& what) {
   if (runtime->pending_fault.empty()) runtime->pending_fault = what;
 }
 
+int capability(int index) {
+  constexpr int capabilities[devices] = {90, 89, 80, 75, 70};
+  const char* first = std::getenv("EMULATOR_CAPABILITY");
+  return index == 0 && first ? std::atoi(first) : capabilities[index];
+}
+
 int current_device() { return device; }
 
 cudaError_t enqueue(cudaStream_t stream, std::function<void()> work) {
   const Locked runtime;
   if (!stream || stream->device != device) return cudaErrorInvalidResourceHandle;
   runtime->queue.push_back(std::move(work));
-  constexpr std::size_t longest = 4096;  // a real device makes progress by itself too
-  if (runtime->queue.size() > longest) runtime->run_until(runtime->finished + longest / 2);
+  // A real device makes progress by itself. With EMULATOR_EAGER, this one is never behind the host at all.
+  static const std::int64_t backlog = std::getenv("EMULATOR_EAGER") ? 0 : 2048;
+  if (std::ssize(runtime->queue) > 2 * backlog) runtime->run_until(runtime->queued() - backlog);
   return cudaSuccess;
 }
 
@@ -99,14 +107,14 @@ cudaError_t launch(const cudaLaunchConfig_t& config, std::function<void()> kerne
 using namespace emulator;
 
 cudaError_t cudaGetDeviceCount(int* count) {
-  *count = std::size(capabilities);
+  *count = devices;
   return cudaSuccess;
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int index) {
   std::snprintf(properties->name, sizeof properties->name, "emulated");
-  properties->major = capabilities[index] / 10;
-  properties->minor = capabilities[index] % 10;
+  properties->major = capability(index) / 10;
+  properties->minor = capability(index) % 10;
   properties->multiProcessorCount = 1;  // so few that test sizes make kernels loop over their grids
   return cudaSuccess;
 }
