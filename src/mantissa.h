@@ -7,6 +7,8 @@
 #include "autograd/creation.h"
 #include "autograd/grad.h"
 #include "autograd/ops.h"
+#include "io/checkpoint.h"
+#include "io/files.h"
 #include "nn/init.h"
 #include "nn/layers.h"
 #include "optim/clip.h"

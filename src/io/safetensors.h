@@ -1,0 +1,16 @@
+#pragma once
+
+#include "elements.h"
+#include "files.h"
+
+namespace mantissa::detail {
+
+struct Safetensors {
+  StateDict tensors;
+  io::Metadata metadata;
+};
+
+Safetensors read_safetensors(const InputFile& file, bool with_tensors = true);
+void write_safetensors(const char* op, const std::string& path, const StateDict& tensors, const io::Metadata& metadata);
+
+}  // namespace mantissa::detail
