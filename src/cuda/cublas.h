@@ -6,15 +6,13 @@
 
 namespace mantissa::detail::cuda {
 
-#define MANTISSA_CUBLAS_FUNCTIONS(F)                                                                 \
-  F(Create)                                                                                          \
-  F(GetStatusString)                                                                                 \
-  F(Matmul)                                                                                          \
-  F(MatmulAlgoGetHeuristic)                                                                          \
-  F(MatmulDescCreate)                                                                                \
-  F(MatmulDescDestroy)                                                                               \
-  F(MatmulDescSetAttribute) F(MatrixLayoutCreate) F(MatrixLayoutDestroy) F(MatrixLayoutSetAttribute) \
-      F(MatmulPreferenceCreate) F(MatmulPreferenceDestroy) F(MatmulPreferenceSetAttribute)
+// clang-format off
+#define MANTISSA_CUBLAS_FUNCTIONS(F)                                       \
+  F(Create) F(GetStatusString) F(Matmul) F(MatmulAlgoGetHeuristic)         \
+  F(MatmulDescCreate) F(MatmulDescDestroy) F(MatmulDescSetAttribute)       \
+  F(MatrixLayoutCreate) F(MatrixLayoutDestroy) F(MatrixLayoutSetAttribute) \
+  F(MatmulPreferenceCreate) F(MatmulPreferenceDestroy) F(MatmulPreferenceSetAttribute)
+// clang-format on
 
 struct CublasLt {
 #define F(name) decltype(&cublasLt##name) name;
