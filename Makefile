@@ -32,7 +32,7 @@ THREAD_FLAGS := -pthread $(if $(filter 1,$(OPENMP)),-fopenmp)
 SANITIZE_FLAGS := $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all -fno-omit-frame-pointer)
 
 # Without contraction, a * b + c rounds the same way wherever it is written. Kernels ask for FMA by name.
-FLAGS := -std=c++20 $(OPT) -fPIC -fno-semantic-interposition -ffp-contract=off -fopenmp-simd $(THREAD_FLAGS) \
+FLAGS := -std=c++20 -iquote . $(OPT) -fPIC -fno-semantic-interposition -ffp-contract=off -fopenmp-simd $(THREAD_FLAGS) \
   -Wall -Wextra -Wshadow $(if $(WERROR),-Werror) $(SANITIZE_FLAGS) $(if $(findstring address,$(SANITIZE)),-DMANTISSA_EXACT_BUFFERS) \
   $(ISAS:%=-DMANTISSA_WITH_%) $(CXXFLAGS)
 LIBS := $(THREAD_FLAGS) $(SANITIZE_FLAGS) $(LDFLAGS)
@@ -59,37 +59,43 @@ CUDA_FLAGS := $(CUDA_INCLUDE:%=-isystem %) -DMANTISSA_CUDA_LIB='"$(CUDA_LIB)"'
 CUDA_ARCHS ?= 75 80 89 90
 LIBS += -L$(CUDA_LIB) $(if $(filter 1,$(CUDA)),-lcudart_static -lrt) -ldl
 endif
-NVCC_FLAGS := -std=c++20 -O2 -ccbin $(CXX) --fmad=false --expt-relaxed-constexpr -Xptxas -v \
+NVCC_FLAGS := -std=c++20 -I. -O2 -ccbin $(CXX) --fmad=false --expt-relaxed-constexpr -Xptxas -v \
   -Xcompiler -fPIC,-ffp-contract=off,-Wall,-Wextra $(if $(WERROR),-Werror all-warnings) \
   $(foreach arch,$(CUDA_ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch)) \
   -gencode arch=compute_$(lastword $(CUDA_ARCHS)),code=compute_$(lastword $(CUDA_ARCHS))
 
-# Objects depend on this file, which is rewritten only when the compiler or its flags change.
-STAMP := $(BUILD)/flags
-SETTINGS := $(CXX) $(FLAGS) $(LIBS) $(CUDA) $(CUDA_ARCHS)
-$(shell mkdir -p $(BUILD); echo '$(SETTINGS)' | cmp -s - $(STAMP) || echo '$(SETTINGS)' >$(STAMP))
+# Objects depend on these files, which are rewritten only when the compiler or its flags change.
+stamp = $(shell mkdir -p $(BUILD); echo '$(2)' | cmp -s - $(BUILD)/$(1) || echo '$(2)' >$(BUILD)/$(1))$(BUILD)/$(1)
+STAMP := $(call stamp,flags,$(CXX) $(FLAGS) $(LDFLAGS))
+CUDA_STAMP := $(call stamp,cuda-flags,$(CUDA) $(CUDA_ARCHS) $(CUDA_LIB))
+
+# Each folder is compiled as one unit, so names in it must differ even in unnamed namespaces. See tools/units.
+units = $(shell tools/units $(BUILD)/units $(sort $(1)))
+objects = $(patsubst %,$(BUILD)/obj/%.o,$(basename $(1)))
+vpath %.cpp $(BUILD)/units
+vpath %.cu $(BUILD)/units
 
 say = @mkdir -p $(@D) && echo "  $(1) $@"
 Q := $(if $(V),,@)
 
 # ---- The library
 
-SIMD_SOURCES := $(wildcard src/tensor/cpu/simd/*.cpp)
+SIMD_UNIT := $(call units,$(wildcard src/tensor/cpu/simd/*.cpp))
 CUDA_SOURCES := $(filter-out %/absent.cpp,$(wildcard src/cuda/*.cu src/cuda/*.cpp))
-SOURCES := $(if $(filter 0,$(CUDA)),src/cuda/absent.cpp,$(CUDA_SOURCES)) \
-  $(filter-out src/cuda/%,$(wildcard src/*/*.cpp src/tensor/cpu/*.cpp))
-SIMD_OBJECTS := $(foreach isa,$(ISAS),$(SIMD_SOURCES:src/tensor/cpu/simd/%.cpp=$(BUILD)/obj/simd/%.$(isa).o))
-OBJECTS := $(SIMD_OBJECTS) $(patsubst %,$(BUILD)/obj/%.o,$(basename $(SOURCES)))
+UNITS := $(call units,$(filter-out src/cuda/%,$(wildcard src/*/*.cpp src/tensor/cpu/*.cpp))) \
+  $(if $(filter 0,$(CUDA)),src/cuda/absent.cpp,$(call units,$(CUDA_SOURCES)))
+SIMD_OBJECTS := $(ISAS:%=$(BUILD)/obj/simd.%.o)
+OBJECTS := $(SIMD_OBJECTS) $(call objects,$(UNITS))
 LIBRARY := $(BUILD)/libmantissa.a
 
-.PHONY: all samples test test-sanitized test-cuda-emulated gpu-check bench bench-lbfgs peers lint tidy format clean
+.PHONY: all samples test test-sanitized test-cuda-emulated test-peers fuzz gpu-check bench bench-lbfgs peers lint tidy format clean
 all: $(LIBRARY) $(BUILD)/mantissa.pc
 
-$(LIBRARY): $(OBJECTS)
+$(LIBRARY): $(OBJECTS) $(CUDA_STAMP)
 	$(call say,AR )
-	$(Q)rm -f $@ && $(AR) qcs $@ $^
+	$(Q)rm -f $@ && $(AR) qcs $@ $(OBJECTS)
 
-$(BUILD)/mantissa.pc: $(STAMP) Makefile
+$(BUILD)/mantissa.pc: $(STAMP) $(CUDA_STAMP) Makefile
 	$(Q)printf '%s\n' 'Name: mantissa' 'Description: Autograd with mixed precision built in' 'Version: $(VERSION)' \
 	  'Cflags: -I$(abspath src)' 'Libs: -L$(abspath $(BUILD)) -lmantissa $(strip $(LIBS))' >$@
 
@@ -102,27 +108,25 @@ $(BUILD)/obj/%.o: %.cpp $(STAMP)
 	$(call say,CXX)
 	$(Q)$(CXX) $(FLAGS) $(EXTRA) -MMD -MP -c $< -o $@
 
-$(BUILD)/obj/src/io/safetensors.o: EXTRA = $(JSON_FLAGS)
-$(BUILD)/obj/src/io/safetensors.o: | $(DEPS)/json.path
-$(BUILD)/obj/src/cuda/%.o: EXTRA = $(CUDA_FLAGS)
+$(BUILD)/obj/src/io.o: EXTRA = $(JSON_FLAGS)
+$(BUILD)/obj/src/io.o: | $(DEPS)/json.path
+$(BUILD)/obj/src/cud%.o: EXTRA = $(CUDA_FLAGS)
+$(BUILD)/obj/src/cuda.o $(BUILD)/obj/tests/cuda.o: $(CUDA_STAMP)
 ifeq ($(CUDA),emulated)
-$(BUILD)/obj/%.o: %.cu $(STAMP)
+$(BUILD)/obj/%.o: %.cu $(STAMP) $(CUDA_STAMP)
 	$(call say,CXX)
 	$(Q)$(CXX) $(FLAGS) $(EXTRA) -Wno-unknown-pragmas -fno-strict-aliasing -include tests/cuda/emulator/device.h -MMD -MP \
 	  -x c++ -c $< -o $@
 else
 # The compiler's report of each kernel's registers and spills goes beside its object.
-$(BUILD)/obj/%.o: %.cu $(STAMP)
+$(BUILD)/obj/%.o: %.cu $(STAMP) $(CUDA_STAMP)
 	$(call say,NVCC)
 	$(Q)$(NVCC) $(NVCC_FLAGS) -MMD -MP -c $< -o $@ 2>$(@:.o=.report) || { grep -v '^ptxas info' $(@:.o=.report); exit 1; }
 endif
 
-define simd_rule
-$(BUILD)/obj/simd/%.$(1).o: src/tensor/cpu/simd/%.cpp $(STAMP) | $(DEPS)/eigen.path
-	$$(call say,CXX)
-	$$(Q)$$(CXX) $$(FLAGS) $$(call simd_flags,$(1)) -MMD -MP -c $$< -o $$@
-endef
-$(foreach isa,$(ISAS),$(eval $(call simd_rule,$(isa))))
+$(SIMD_OBJECTS): $(BUILD)/obj/simd.%.o: $(SIMD_UNIT) $(STAMP) | $(DEPS)/eigen.path
+	$(call say,CXX)
+	$(Q)$(CXX) $(FLAGS) $(call simd_flags,$*) -MMD -MP -c $< -o $@
 
 define link
 $(call say,LD )
@@ -132,22 +136,24 @@ endef
 # ---- Samples
 
 SAMPLES := $(patsubst samples/%.cpp,$(BUILD)/samples/%,$(wildcard samples/*.cpp))
-SUPPORT := $(patsubst %.cpp,$(BUILD)/obj/%.o,$(wildcard samples/support/*.cpp))
-$(BUILD)/obj/samples/%.o $(BUILD)/obj/bench/%.o: EXTRA = -Isrc -DMANTISSA_DEPS='"$(abspath $(DEPS))"'
+SUPPORT_UNIT := $(call units,$(wildcard samples/support/*.cpp))
+SUPPORT := $(call objects,$(SUPPORT_UNIT))
+$(BUILD)/obj/samples/%.o $(BUILD)/obj/benc%.o: EXTRA = -Isrc -DMANTISSA_DEPS='"$(abspath $(DEPS))"'
 
 $(BUILD)/samples/%: $(BUILD)/obj/samples/%.o $(SUPPORT) $(LIBRARY)
 	$(link)
 
 samples: all $(SAMPLES)
-	@samples/tour $(BUILD)/samples "$$(tools/fetch fashion-mnist $(DEPS))"
+	@samples/tour $(BUILD)/samples "$$(tools/fetch fashion-mnist $(DEPS))" "$$(tools/fetch text $(DEPS))"
 
 # ---- Tests
 
 # Tests of any GPU are in tests/cuda. Those that need the emulator, and the emulator itself, are below it.
-TEST_SOURCES := $(filter-out $(if $(filter 0,$(CUDA)),tests/cuda/%),$(wildcard tests/*.cpp tests/*/*.cpp)) \
+TEST_SOURCES := $(filter-out tests/fuzz/% tests/peers/% $(if $(filter 0,$(CUDA)),tests/cuda/%),$(wildcard tests/*.cpp tests/*/*.cpp)) \
   $(if $(filter emulated,$(CUDA)),$(wildcard tests/cuda/emulator/*.cpp tests/cuda/emulator/*.cu))
-TEST_OBJECTS := $(patsubst %,$(BUILD)/obj/%.o,$(basename $(TEST_SOURCES)))
-$(TEST_OBJECTS): EXTRA = $(if $(findstring /emulator/,$@),,-O0) -Isrc -Itests -isystem "$$(cat $(DEPS)/doctest.path)" \
+TEST_UNITS := $(call units,$(TEST_SOURCES))
+TEST_OBJECTS := $(call objects,$(TEST_UNITS))
+$(TEST_OBJECTS): EXTRA = $(if $(findstring /emulator,$@),,-O0) -Isrc -Itests -isystem "$$(cat $(DEPS)/doctest.path)" \
   -DMANTISSA_TESTS='"$(abspath tests)"' $(CUDA_FLAGS)
 $(BUILD)/tests: LIBS += $(if $(filter 0,$(CUDA)),,-lcublasLt -Wl,-rpath,$(CUDA_LIB))
 $(TEST_OBJECTS): | $(DEPS)/doctest.path
@@ -173,13 +179,40 @@ test-cuda-emulated:
 	$(EMULATED)/tests
 	EMULATOR_EAGER=1 EMULATOR_CAPABILITY=75 $(EMULATED)/tests -tce='emulat*,*large inputs*,tape:*'
 
+# Files and GPT-2, against the Python libraries that `make peers` installs.
+$(BUILD)/obj/tests/peers/%.o $(BUILD)/obj/tests/fuzz/%.o: EXTRA = -Isrc
+$(BUILD)/copy: $(BUILD)/obj/tests/peers/copy.o $(LIBRARY)
+	$(link)
+
+test-peers: $(BUILD)/copy $(BUILD)/samples/gpt
+	$(PEERS)/mkl/bin/python tests/peers/exchange.py $(BUILD)/copy
+	$(PEERS)/mkl/bin/python tests/peers/gpt2.py $(BUILD)/samples/gpt
+
+# libFuzzer comes with clang. The file under test is rewritten for every input, so it is best kept in memory.
+FUZZ_SECONDS ?= 600
+FUZZ_CXX ?= clang++
+fuzz:
+	$(Q)$(MAKE) BUILD=$(BUILD)/fuzz CUDA=0 CXX=$(FUZZ_CXX) OPENMP=0 ISAS=baseline OPT='-O1 -g1' \
+	  SANITIZE=address,undefined,fuzzer-no-link fuzz-npy fuzz-safetensors
+
+$(BUILD)/readers: LIBS += -fsanitize=fuzzer
+$(BUILD)/readers: $(BUILD)/obj/tests/fuzz/readers.o $(LIBRARY)
+	$(link)
+
+fuzz-%: $(BUILD)/readers
+	@mkdir -p $(BUILD)/$*; file=$$(mktemp $(or $(wildcard /dev/shm),/tmp)/mantissa.XXXXXX); trap 'rm -f $$file' EXIT; \
+	MANTISSA_READER=$* MANTISSA_FUZZ_FILE=$$file $< -max_total_time=$(FUZZ_SECONDS) -timeout=5 -malloc_limit_mb=64 \
+	  -artifact_prefix=$(BUILD)/ $(BUILD)/$* 2>$(BUILD)/$*.log || { tail -n 40 $(BUILD)/$*.log; exit 1; }; \
+	echo "$*: nothing found. $$(tail -n 1 $(BUILD)/$*.log)"
+
 gpu-check:
 	@MAKE='$(MAKE)' NVCC='$(NVCC)' tools/gpu-check $(BUILD)/gpu $(PEERS)
 
 # ---- Benchmarks
 
 PEERS ?= build/peers
-$(BUILD)/bench: $(patsubst %.cpp,$(BUILD)/obj/%.o,$(wildcard bench/*.cpp)) $(LIBRARY)
+BENCH_UNIT := $(call units,$(wildcard bench/*.cpp))
+$(BUILD)/bench: $(call objects,$(BENCH_UNIT)) $(LIBRARY)
 	$(link)
 
 bench: $(BUILD)/bench
@@ -200,16 +233,18 @@ peers:
 CLANG_FORMAT ?= clang-format
 CLANG_TIDY ?= clang-tidy
 CXX_FILES = $(shell find src tests samples bench -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
-TIDY_STAMPS = $(patsubst %,$(BUILD)/tidy/%.ok,$(filter %.cpp %.cu,$(if $(filter 0,$(CUDA)),$(filter-out src/cuda/% tests/cuda/%,$(CXX_FILES)),$(CXX_FILES))))
-TIDY_FLAGS = -std=c++20 -Isrc -Itests -isystem "$$(cat $(DEPS)/doctest.path)" $(ISAS:%=-DMANTISSA_WITH_%) \
+PROGRAMS := $(wildcard samples/*.cpp bench/lbfgs/*.cpp tests/fuzz/*.cpp tests/peers/*.cpp)
+TIDY_STAMPS := $(patsubst %,$(BUILD)/tidy/%.ok,$(sort $(SIMD_UNIT) $(UNITS) $(TEST_UNITS) $(SUPPORT_UNIT) $(BENCH_UNIT) \
+  $(PROGRAMS) src/cuda/absent.cpp))
+TIDY_FLAGS = -std=c++20 -iquote . -Isrc -Itests -isystem "$$(cat $(DEPS)/doctest.path)" $(ISAS:%=-DMANTISSA_WITH_%) \
   -DMANTISSA_DEPS='""' -DMANTISSA_TESTS='""' -fopenmp-simd $(JSON_FLAGS)
-$(BUILD)/tidy/src/cuda/% $(BUILD)/tidy/tests/cuda/%: TIDY_FLAGS += $(CUDA_FLAGS)
+$(BUILD)/tidy/src/cuda% $(BUILD)/tidy/tests/cuda%: TIDY_FLAGS += $(CUDA_FLAGS)
 $(BUILD)/tidy/%.cu.ok: TIDY_FLAGS += $(CUDA_FLAGS) -x c++ -include tests/cuda/emulator/device.h
-$(BUILD)/tidy/src/tensor/cpu/simd/%: TIDY_FLAGS += $(call simd_flags,$(lastword $(ISAS))) -Wno-unknown-warning-option
+$(BUILD)/tidy/src/tensor/cpu/simd%: TIDY_FLAGS += $(call simd_flags,$(lastword $(ISAS))) -Wno-unknown-warning-option
 
-$(BUILD)/tidy/%.ok: % .clang-tidy $(filter %.h,$(CXX_FILES)) | $(DEPS)/eigen.path $(DEPS)/doctest.path $(DEPS)/json.path
+$(BUILD)/tidy/%.ok: % .clang-tidy $(CXX_FILES) | $(DEPS)/eigen.path $(DEPS)/doctest.path $(DEPS)/json.path
 	$(call say,TIDY)
-	$(Q)$(CLANG_TIDY) --quiet $< -- $(TIDY_FLAGS) 2>$@.log || { cat $@.log; exit 1; }; touch $@
+	$(Q)$(CLANG_TIDY) --quiet --config-file=.clang-tidy $< -- $(TIDY_FLAGS) 2>$@.log || { cat $@.log; exit 1; }; touch $@
 
 tidy: $(TIDY_STAMPS)
 

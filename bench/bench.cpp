@@ -43,18 +43,71 @@ Step gemm(const std::string& precision, const Sizes& sizes, Device device) {
   };
 }
 
-template <class Activation>
-Step perceptron(const std::string& mode, const Sizes& sizes, Device device) {
-  const std::int64_t width = sizes.at("width");
-  nn::Sequential model(nn::Linear(sizes.at("inputs"), width), Activation(), nn::Linear(width, width), Activation(),
-                       nn::Linear(width, sizes.at("classes")));
+Step training(nn::Sequential model, const Tensor& inputs, std::int64_t labels, const std::string& mode,
+              const Sizes& sizes, Device device) {
   model.to(device);
   amp::Precision precision(mode);
   precision.setup(model);
   const auto adam = std::make_shared<optim::AdamW>(model.parameters(), optim::AdamWOptions{.lr = 1e-4});
-  const Tensor x = randn({sizes.at("batch"), sizes.at("inputs")}, {}, device);
-  const Tensor y = randint(0, sizes.at("classes"), {sizes.at("batch")}, DType::i64, device);
+  const Tensor x = inputs.to(device);
+  const Tensor y = randint(0, sizes.at("classes"), {labels}, DType::i64, device);
   return [=]() mutable { precision.step(*adam, [&] { return cross_entropy(model(x), y); }); };
+}
+
+template <class Activation>
+Step perceptron(const std::string& mode, const Sizes& sizes, Device device) {
+  const std::int64_t width = sizes.at("width");
+  const nn::Sequential model(nn::Linear(sizes.at("inputs"), width), Activation(), nn::Linear(width, width),
+                             Activation(), nn::Linear(width, sizes.at("classes")));
+  return training(model, randn({sizes.at("batch"), sizes.at("inputs")}), sizes.at("batch"), mode, sizes, device);
+}
+
+Step cnn(const std::string& mode, const Sizes& sizes, Device device) {
+  const std::int64_t c = sizes.at("channels");
+  const std::int64_t side = sizes.at("side");
+  const nn::Sequential model(nn::Conv2d(1, c, 3, {.padding = 1}), nn::ReLU(), nn::MaxPool2d(2),
+                             nn::Conv2d(c, 2 * c, 3, {.padding = 1}), nn::ReLU(), nn::MaxPool2d(2), nn::Flatten(),
+                             nn::Linear(2 * c * (side / 4) * (side / 4), sizes.at("width")), nn::ReLU(),
+                             nn::Linear(sizes.at("width"), sizes.at("classes")));
+  return training(model, randn({sizes.at("batch"), 1, side, side}), sizes.at("batch"), mode, sizes, device);
+}
+
+struct Block : nn::Module {
+  explicit Block(const Sizes& sizes) : width(sizes.at("width")), heads(sizes.at("heads")) {}
+  std::int64_t width, heads;
+  nn::LayerNorm norm1 = register_module("norm1", nn::LayerNorm(width));
+  nn::LayerNorm norm2 = register_module("norm2", nn::LayerNorm(width));
+  nn::Linear qkv = register_module("qkv", nn::Linear(width, 3 * width));
+  nn::Linear out = register_module("out", nn::Linear(width, width));
+  nn::Linear up = register_module("up", nn::Linear(width, 4 * width));
+  nn::Linear down = register_module("down", nn::Linear(4 * width, width));
+
+  Tensor forward(const Tensor& x) override {
+    const Tensor h = permute(reshape(qkv(norm1(x)), {x.size(0), x.size(1), 3, heads, -1}), {2, 0, 3, 1, 4});
+    const Tensor y = x + out(reshape(transpose(attention(h[0], h[1], h[2], {.causal = true}), 1, 2), x.shape()));
+    return y + down(gelu_tanh(up(norm2(y))));
+  }
+};
+
+struct Embed : nn::Module {
+  explicit Embed(const Sizes& s)
+      : tokens(register_module("tokens", nn::Embedding(s.at("classes"), s.at("width")))),
+        positions(register_parameter("positions", randn({s.at("context"), s.at("width")}))) {}
+  nn::Embedding tokens;
+  Tensor positions;
+
+  Tensor forward(const Tensor& x) override { return tokens(x) + positions; }
+};
+
+Tensor merge_batch(const Tensor& x) { return flatten(x, 0, 1); }
+
+Step gpt(const std::string& mode, const Sizes& sizes, Device device) {
+  nn::Sequential model{Embed(sizes)};
+  for (std::int64_t i = 0; i < sizes.at("layers"); ++i) model.push_back(Block(sizes));
+  model.push_back(nn::Sequential(nn::LayerNorm(sizes.at("width")), nn::Linear(sizes.at("width"), sizes.at("classes")),
+                                 nn::Activation<merge_batch>()));
+  const Tensor tokens = randint(0, sizes.at("classes"), {sizes.at("batch"), sizes.at("context")});
+  return training(model, tokens, tokens.numel(), mode, sizes, device);
 }
 
 struct Workload {
@@ -67,6 +120,8 @@ int run(const std::vector<std::string>& args) {
       {"gemm", {gemm, {{"n", 1024}}}},
       {"tiny", {perceptron<nn::Tanh>, {{"batch", 32}, {"inputs", 2}, {"width", 16}, {"classes", 2}}}},
       {"mlp", {perceptron<nn::ReLU>, {{"batch", 256}, {"inputs", 784}, {"width", 1024}, {"classes", 10}}}},
+      {"cnn", {cnn, {{"batch", 64}, {"side", 28}, {"channels", 32}, {"width", 128}, {"classes", 10}}}},
+      {"gpt", {gpt, {{"batch", 8}, {"context", 128}, {"width", 256}, {"heads", 4}, {"layers", 4}, {"classes", 256}}}},
   };
   const std::string& name = args.at(0);
   const std::string& precision = args.at(1);
@@ -88,13 +143,11 @@ int run(const std::vector<std::string>& args) {
     }
   }
 
-  std::printf(R"({"isa": "%s", "threads": %d, )", cpu_isa().c_str(), get_num_threads());
-  if (name == "peak") {
-    std::printf("\"gflops\": %.1f}\n", peak_gflops(precision));
-  } else {
-    const Workload& workload = workloads.at(name);
-    std::printf("\"ms\": %.5f}\n", median_ms(workload.make(precision, workload.sizes, device), device, seconds));
-  }
+  const double result =
+      name == "peak" ? peak_gflops(precision)
+                     : median_ms(workloads.at(name).make(precision, workloads.at(name).sizes, device), device, seconds);
+  std::printf("{\"isa\": \"%s\", \"threads\": %d, \"%s\": %.5f}\n", cpu_isa().c_str(), get_num_threads(),
+              name == "peak" ? "gflops" : "ms", result);
   return 0;
 }
 
@@ -107,7 +160,7 @@ int main(int argc, char** argv) {
     std::fprintf(stderr, "bench: %s\n", error.what());
   } catch (const std::exception&) {
     std::fputs(
-        "usage: bench peak|gemm|tiny|mlp PRECISION [--size NAME=N]... [--device D] [--threads N] [--seconds S]\n",
+        "usage: bench peak|gemm|tiny|mlp|cnn|gpt MODE [--size NAME=N]... [--device D] [--threads N] [--seconds S]\n",
         stderr);
   }
   return 2;

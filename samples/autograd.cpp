@@ -47,5 +47,5 @@ static void show(const support::Arguments& args) {
 
 int main(int argc, char** argv) {
   return support::run(argc, argv, "Shows gradients, higher derivatives and the tape.",
-                      {{"dot", "", "print only the autocast tape, for Graphviz", true}}, show);
+                      {{"dot", "", "print only the autocast tape, for Graphviz", support::Takes::nothing}}, show);
 }

@@ -12,28 +12,51 @@ static double accuracy(nn::Module& model, const amp::Precision& precision, const
   const NoGrad no_grad;
   const auto context = precision.forward_context();
   std::vector<Tensor> guesses;
-  for (const Tensor& batch : split(x, 1000)) guesses.push_back(argmax(model(batch), -1));
+  model.eval();
+  for (const Tensor& batch : split(x, 250)) guesses.push_back(argmax(model(batch), -1));
+  model.train();
   return sum(concat(guesses) == labels).item() / static_cast<double>(labels.numel());
+}
+
+static nn::Sequential perceptron(std::int64_t height, std::int64_t width) {
+  return nn::Sequential(nn::Flatten(), nn::Linear(height * width, 512), nn::ReLU(), nn::Linear(512, 256), nn::ReLU(),
+                        nn::Linear(256, 10));
+}
+
+static nn::Sequential convolutional(std::int64_t height, std::int64_t width) {
+  auto stage = [](std::int64_t in, std::int64_t out) {
+    // Batch norm subtracts the mean, so a bias before it would do nothing.
+    return nn::Sequential(nn::Conv2d(in, out, 3, {.padding = 1, .bias = false}), nn::BatchNorm2d(out), nn::ReLU(),
+                          nn::MaxPool2d(2));
+  };
+  const nn::Sequential first = stage(1, 32);
+  const nn::Sequential second = stage(32, 64);
+  const nn::Linear hidden(64 * (height / 4) * (width / 4), 128);
+  return nn::Sequential(first, second, nn::Flatten(), hidden, nn::ReLU(), nn::Linear(128, 10));
 }
 
 static void train(const support::Arguments& args) {
   amp::Precision precision(args.text("precision"));
   const Device device = args.device();
-  const std::int64_t epochs = args.integer("epochs", 1);
+  const bool is_cnn = args.text("model") == "cnn";
+  if (!is_cnn && args.text("model") != "mlp")
+    throw support::UsageError("--model is mlp or cnn, not " + args.text("model"));
+  const std::int64_t epochs = args.is_set("epochs") ? args.integer("epochs", 1) : is_cnn ? 4 : 5;
   manual_seed(args.integer("seed"));
 
   const bool generated = args.is_set("generated");
   const support::ImageData data =
       generated ? support::generate_images() : support::load_fashion_mnist(args.text("data"));
-  const Tensor centre = mean(data.train.pixels.to(device));
-  const Tensor spread = sqrt(var(data.train.pixels.to(device))) + 1e-6;
-  auto standardised = [&](const Tensor& pixels) { return (flatten(pixels, 1).to(device) - centre) / spread; };
-  const Tensor x = standardised(data.train.pixels);
+  // The perceptron takes standardised pixels, and the convolutional network pixels from 0 to 1.
+  const Tensor centre = is_cnn ? zeros({}, {}, device) : mean(data.train.pixels.to(device));
+  const Tensor spread = is_cnn ? full({}, 255, {}, device) : sqrt(var(data.train.pixels.to(device))) + 1e-6;
+  auto inputs = [&](const Tensor& pixels) { return (unsqueeze(pixels, 1).to(device) - centre) / spread; };
+  const Tensor x = inputs(data.train.pixels);
   const Tensor y = data.train.labels.to(device);
-  const Tensor test_x = standardised(data.test.pixels);
+  const Tensor test_x = inputs(data.test.pixels);
   const Tensor test_y = data.test.labels.to(device);
 
-  nn::Sequential model(nn::Linear(x.size(1), 512), nn::ReLU(), nn::Linear(512, 256), nn::ReLU(), nn::Linear(256, 10));
+  nn::Sequential model = (is_cnn ? convolutional : perceptron)(x.size(2), x.size(3));
   model.to(device);
   precision.setup(model);
 
@@ -43,7 +66,7 @@ static void train(const support::Arguments& args) {
   adam.set_schedule(optim::cosine(epochs * batches));
 
   std::printf("%s, %s, on %s\n", generated ? "GENERATED data (not Fashion-MNIST)" : "Fashion-MNIST",
-              precision.name().c_str(), device.is_cuda() ? to_string(device).c_str() : ("cpu, " + cpu_isa()).c_str());
+              precision.name().c_str(), support::describe(device).c_str());
   const support::Stopwatch clock;
   double test_accuracy = 0;
   for (std::int64_t epoch = 1; epoch <= epochs; ++epoch) {
@@ -70,9 +93,11 @@ static void train(const support::Arguments& args) {
 }
 
 int main(int argc, char** argv) {
-  return support::run(argc, argv, "Trains a 784-512-256-10 perceptron on Fashion-MNIST.",
-                      support::training_flags("fp32", {{"epochs", "5", "passes over the training set"},
-                                                       {"data", "", "the folder with the four IDX files"},
-                                                       {"generated", "", "train on generated pictures instead", true}}),
+  return support::run(argc, argv, "Trains a perceptron or a convolutional network on Fashion-MNIST.",
+                      support::training_flags(
+                          "fp32", {{"model", "mlp", "mlp (784-512-256-10) or cnn (two convolutions with batch norm)"},
+                                   {"epochs", "", "passes over the training set (default: 5, or 4 for the cnn)"},
+                                   {"data", "", "the folder with the four IDX files"},
+                                   {"generated", "", "train on generated pictures instead", support::Takes::nothing}}),
                       train);
 }

@@ -46,7 +46,8 @@ def include_problems() -> Iterator[str]:
 
 def untested_ops() -> Iterator[str]:
     rows = "".join(path.read_text() for path in Path("tests/autograd").glob("*_rows.cpp"))
-    for op in re.findall(r"^(?:Tensor|TopK|std::vector<Tensor>) (\w+)\(", (SRC / "autograd/ops.h").read_text(), re.M):
+    headers = "".join(path.read_text() for path in SRC.glob("autograd/*ops.h"))
+    for op in re.findall(r"^(?:Tensor|TopK|std::vector<Tensor>) (\w+)\(", headers, re.M):
         if not re.search(rf'(?:"|[A-Z]\(){op}[", )]', rows):
             yield f"{op} has no row in the op table"
 

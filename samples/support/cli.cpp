@@ -11,14 +11,13 @@
 namespace support {
 namespace {
 
-struct UsageError : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
-
 void print_help(const std::string& program, const std::string& about, const std::vector<Flag>& flags) {
   std::printf("%s\n\nusage: %s [flags]\n", about.c_str(), program.c_str());
   for (const Flag& flag : flags) {
-    const std::string form = "--" + flag.name + (flag.is_switch ? "" : " VALUE");
+    const std::string form = "--" + flag.name +
+                             (flag.takes == Takes::value     ? " VALUE"
+                              : flag.takes == Takes::nothing ? ""
+                                                             : " [VALUE]");
     const std::string fallback = flag.value.empty() ? "" : " (default: " + flag.value + ")";
     std::printf("  %-20s %s%s\n", form.c_str(), flag.help.c_str(), fallback.c_str());
   }
@@ -32,7 +31,7 @@ std::vector<Flag> training_flags(const std::string& default_precision, const std
       {"precision", default_precision, "fp64, fp32, tf32, fp16-mixed, bf16-mixed, fp16-true, bf16-true or fp8-mixed"},
       {"device", "cpu", "cpu, cuda or cuda:N"},
       {"seed", "0", "seeds the random numbers"},
-      {"json", "", "end with the result as one line of JSON", true}};
+      {"json", "", "end with the result as one line of JSON", Takes::nothing}};
   flags.insert(flags.end(), own.begin(), own.end());
   return flags;
 }
@@ -45,12 +44,14 @@ Arguments::Arguments(const std::vector<Flag>& flags, const std::vector<std::stri
     const auto flag = std::ranges::find_if(flags, [&](const Flag& f) { return "--" + f.name == name; });
     if (flag == flags.end()) throw UsageError("unknown argument " + words[i]);
     std::string& value = values_[flag->name];
-    if (flag->is_switch) {
+    given_.insert(flag->name);
+    const bool has_value = equals != std::string::npos || (i + 1 < words.size() && !words[i + 1].starts_with("--"));
+    if (flag->takes == Takes::nothing || (flag->takes == Takes::maybe_value && !has_value)) {
       if (equals != std::string::npos) throw UsageError(name + " takes no value");
       value = "on";
       continue;
     }
-    value = equals != std::string::npos ? words[i].substr(equals + 1) : ++i < words.size() ? words[i] : "";
+    value = !has_value ? "" : equals != std::string::npos ? words[i].substr(equals + 1) : words[++i];
     if (value.empty()) throw UsageError(name + " needs a value");
   }
 }
@@ -64,6 +65,24 @@ std::int64_t Arguments::integer(const std::string& name, std::int64_t least) con
                      "\"");
   }
   return value;
+}
+
+double Arguments::number(const std::string& name) const {
+  const std::string& word = text(name);
+  char* end = nullptr;
+  const double value = std::strtod(word.c_str(), &end);
+  if (*end != 0 || !std::isfinite(value) || value < 0) {
+    throw UsageError("--" + name + " needs a number from 0, but got \"" + word + "\"");
+  }
+  return value;
+}
+
+void Arguments::set_default(const std::string& name, const std::string& value) {
+  if (!given_.contains(name)) values_.at(name) = value;
+}
+
+std::string describe(mantissa::Device device) {
+  return device.is_cuda() ? to_string(device) : "cpu, " + mantissa::cpu_isa();
 }
 
 int run(int argc, char** argv, const std::string& about, const std::vector<Flag>& flags,

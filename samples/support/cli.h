@@ -5,18 +5,26 @@
 
 #include <chrono>
 #include <map>
+#include <set>
 
 namespace support {
+
+enum class Takes : std::uint8_t { value, nothing, maybe_value };
 
 struct Flag {
   std::string name;
   std::string value;  ///< the default
   std::string help;
-  bool is_switch = false;  ///< takes no value
+  Takes takes = Takes::value;  ///< a flag that is given with no value gets "on"
 };
 
 /// `own`, and the flags that every training sample has: --precision, --device, --seed and --json.
 std::vector<Flag> training_flags(const std::string& default_precision, const std::vector<Flag>& own = {});
+
+/// A mistake on the command line.
+struct UsageError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
 
 /// The values of a sample's flags.
 class Arguments {
@@ -25,11 +33,16 @@ class Arguments {
 
   const std::string& text(const std::string& name) const { return values_.at(name); }
   std::int64_t integer(const std::string& name, std::int64_t least = 0) const;
+  double number(const std::string& name) const;
   bool is_set(const std::string& name) const { return !text(name).empty(); }
   mantissa::Device device() const { return mantissa::Device::parse(text("device")); }
 
+  /// Changes the value of a flag, unless it was given.
+  void set_default(const std::string& name, const std::string& value);
+
  private:
   std::map<std::string, std::string> values_;
+  std::set<std::string> given_;
 };
 
 /// Parses the command line and runs `sample`. Answers --help, and turns an exception into a message and a status.
@@ -61,6 +74,9 @@ class Progress {
   bool on_terminal_;
   Stopwatch since_drawn_;
 };
+
+/// Such as "cpu, avx2" or "cuda:0".
+std::string describe(mantissa::Device device);
 
 /// Prints one line of JSON. A number that is not finite becomes null.
 void print_json(const std::map<std::string, std::string>& words, const std::map<std::string, double>& numbers);

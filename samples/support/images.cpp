@@ -1,9 +1,8 @@
 #include "images.h"
 
 #include <filesystem>
-#include <fstream>
 
-#include "gzip.h"
+#include "files.h"
 
 namespace support {
 
@@ -13,15 +12,6 @@ namespace fs = std::filesystem;
 namespace {
 
 constexpr std::int64_t classes = 10;
-
-Bytes read_file(const fs::path& path) {
-  std::ifstream file(path, std::ios::binary);
-  if (!file || !fs::is_regular_file(path)) throw std::runtime_error("it cannot be read");
-  Bytes bytes(fs::file_size(path));
-  if (!file.read(reinterpret_cast<char*>(bytes.data()), std::ssize(bytes)))
-    throw std::runtime_error("it cannot be read");
-  return is_gzip(bytes) ? gunzip(bytes, std::size_t{1} << 31) : bytes;
-}
 
 /// An IDX file of bytes is 0, 0, 8, the rank, a big-endian 32-bit size for each axis, and then the values.
 Tensor parse_idx(Bytes bytes, int rank) {
@@ -70,17 +60,12 @@ Images read_images(const fs::path& folder, const std::string& part) {
   return {images.pixels, images.labels.to(DType::i64)};
 }
 
-fs::path find_folder() {
-  for (const char* prefix : {"/usr", "/usr/local", MANTISSA_DEPS "/fashion-mnist/usr"}) {
-    if (fs::path folder = fs::path(prefix) / "share/datasets/fashion-mnist"; fs::is_directory(folder)) return folder;
-  }
-  throw std::runtime_error("Fashion-MNIST is not installed: run `make samples` to fetch it, or pass --data DIR");
-}
-
 }  // namespace
 
 ImageData load_fashion_mnist(const std::string& folder) {
-  const fs::path from = folder.empty() ? find_folder() : fs::path(folder);
+  const fs::path from = folder.empty() ? find_installed("fashion-mnist", "share/datasets/fashion-mnist") : folder;
+  if (from.empty())
+    throw std::runtime_error("Fashion-MNIST is not installed: run `make samples` to fetch it, or pass --data DIR");
   ImageData data{read_images(from, "train"), read_images(from, "t10k")};
   if (data.train.pixels[0].shape() != data.test.pixels[0].shape()) {
     throw std::runtime_error(from.string() + ": training images are " + to_string(data.train.pixels[0].shape()) +

@@ -93,6 +93,7 @@ void Precision::setup(nn::Module& model) {
     for (const auto& [name, tensor] : module.parameters) {
       const std::string path = *paths.insert(prefix + name).first;
       std::optional<DType>& least = at_least[&state_of(tensor)];
+      if (module.stays_f32 && !least) least = DType::f32;
       for (const auto& [wide, dtype] : wide_paths) {
         if (wide.empty() || path == wide || path.starts_with(wide + "."))
           least = promote_types(dtype, least.value_or(dtype));

@@ -7,6 +7,7 @@
 #include "../autograd/creation.h"
 #include "../autograd/op_scope.h"
 #include "../autograd/ops.h"
+#include "../autograd/statistics.h"
 #include "../optim/clip.h"
 #include "../optim/gradients.h"
 #include "../tensor/element.h"
@@ -104,6 +105,7 @@ class Step {
     constexpr int most_retries = 24;
     const Array random_state = save_generator();
     std::optional<amp::StepReport> first;
+    PendingStatistics first_statistics;
     amp::StepReport report;  // of the latest evaluation
     const bool applied = OptimizerAccess::step_with(optimizer, [&] {
       const Tensor scale_before = scale_ ? clone(scale_->value()) : Tensor();
@@ -116,7 +118,10 @@ class Step {
         scale_->value().copy_(scale_before);  // no scale helped, so this says nothing about the one that the run needs
         break;
       }
-      if (!first) first = report;
+      if (!first) {
+        first = report;
+        first_statistics = statistics_;
+      }
       if (!report.loss_.defined()) return Evaluation{};
       const DType narrowest = precision_.fp8                            ? DType::f8e4m3
                               : precision_.mode->needs == Feature::tf32 ? DType::f16
@@ -125,6 +130,7 @@ class Step {
                         report.saturated() > 0};
     });
 
+    statistics_ = first_statistics;
     if (applied) return first.value_or(report);
     if (report.loss_.defined()) report.applied_ = zeros_like(report.applied_);
     return report;
@@ -140,6 +146,7 @@ class Step {
   amp::StepReport evaluate(const Closure& closure) {
     amp::StepReport report = start_report();
     for (const Tensor& parameter : parameters_) parameter.zero_grad();
+    statistics_ = {};
     const std::vector<double>& weights = options_.micro_batches;
     const double total = weights.empty() ? 1 : std::accumulate(weights.begin(), weights.end(), 0.0);
     double used = 0;
@@ -169,6 +176,7 @@ class Step {
   Tensor forward(const Closure& closure, std::int64_t index, amp::StepReport& report) {
     const std::vector<Tensor> results = [&] {
       const amp::Autocast context(precision_.context);
+      const Scoped pending(thread_state().statistics, &statistics_);
       return closure(index);
     }();
     for (std::size_t i = 1; i < results.size(); ++i)
@@ -207,9 +215,10 @@ class Step {
     clip_to_norm(parameters_, norm, options_.clip_norm);
   }
 
-  /// What follows the update: the FP8 scales, the loss scale, and the count of skips.
+  /// What follows the update: running statistics, the FP8 scales, the loss scale, and the count of skips.
   amp::StepReport finish(amp::StepReport report) {
     if (!report.loss_.defined()) return report;
+    statistics_.commit(report.applied_);
     if (precision_.fp8) {
       // The second half of a step by hand may follow another optimizer's, which has taken the products.
       const bool is_unused = !precision_.fp8->was_used() && !precision_.deferred.apply.defined();
@@ -265,6 +274,7 @@ class Step {
   std::vector<Tensor> parameters_;
   std::vector<const TensorState*> sorted_;  // the same, by address
   DType loss_dtype_ = DType::f32;
+  PendingStatistics statistics_;  // of the latest evaluation
 };
 
 }  // namespace detail

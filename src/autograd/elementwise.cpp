@@ -1,8 +1,11 @@
 // Every elementwise op, its backward, and the writes in place, all from the table in tensor/elementwise.h.
 #include <cmath>
 
+#include "../tensor/generator.h"
 #include "../tensor/kernels.h"
+#include "../tensor/philox.h"
 #include "creation.h"
+#include "model_ops.h"
 #include "op_scope.h"
 #include "ops.h"
 
@@ -203,6 +206,14 @@ Tensor where(const Tensor& condition, const Operand& a, const Operand& b) {
 
 Tensor detail::logit_loss(const Tensor& logits, const Tensor& target) {
   return elementwise(MapOp::logit_loss, {logits, target});
+}
+
+Tensor dropout(const Tensor& x, double p, bool training) {
+  const Array& array = array_of(x, "dropout");
+  require_probability("dropout", "p", p);
+  if (!training || p == 0) return x;
+  const Tensor mask = wrap(draw(RandomOp::keep, array.shape(), DType::boolean, array.device(), p, 0));
+  return elementwise(MapOp::dropout, {x, mask, survivor_gain(p)});
 }
 
 const Tensor& Tensor::operator+=(const Operand& other) const { return update("+=", MapOp::add, *this, other); }

@@ -3,6 +3,7 @@
 
 #include "../tensor/kernels.h"
 #include "creation.h"
+#include "model_ops.h"
 #include "op_scope.h"
 #include "ops.h"
 
@@ -39,6 +40,16 @@ Tensor add_at(const char* name, const Tensor& table, std::size_t axis, const Ten
     };
   }
   return sums;
+}
+
+/// `pick` with the same indices for every position on the other axes.
+Tensor pick_listed(const char* name, const Tensor& table, std::size_t axis, const Array& indices) {
+  const Array list = indices.reshaped({indices.numel()});
+  Shape strides = table.shape();
+  for (std::size_t i = 0; i < strides.size(); ++i) strides[i] = i == axis ? list.strides()[0] : 0;
+  const Shape shape = with_size(table.shape(), axis, list.numel());
+  checked_numel(name, shape);
+  return pick(name, table, axis, wrap(list.view(shape, strides)));
 }
 
 /// The corner of `x` that an index of `shape` reaches, which is all of `except`.
@@ -157,12 +168,21 @@ Tensor index_select(const Tensor& x, int64_t axis, const Tensor& index) {
   const std::size_t at = wrap_axis("index_select", axis, array_of(x, "index_select").rank());
   const Array list = index_array("index_select", index);
   if (list.rank() > 1) fail("index_select", "the index must be a list, but is ", list);
-  // The same list for every position on the other axes.
-  Shape strides = x.shape();
-  for (std::size_t i = 0; i < strides.size(); ++i) strides[i] = i == at && list.rank() == 1 ? list.strides()[0] : 0;
-  const Shape shape = with_size(x.shape(), at, list.numel());
-  checked_numel("index_select", shape);
-  return pick("index_select", x, at, wrap(list.view(shape, strides)));
+  return pick_listed("index_select", x, at, list);
+}
+
+Tensor embedding(const Tensor& indices, const Tensor& weight, const EmbeddingOptions& options) {
+  const Array places = index_array("embedding", indices);
+  const Array& table = array_of(weight, "embedding");
+  if (table.rank() != 2) fail("embedding", "the weight must be [count, width], but is ", table);
+  const int64_t count = table.shape()[0];
+  const int64_t padding = options.padding_idx.value_or(0);
+  if (options.padding_idx && (padding < -count || padding >= count)) fail_index("embedding", padding, count);
+  const Tensor rows =
+      reshape(pick_listed("embedding", weight, 0, places), with_axis(places.shape(), places.rank(), table.shape()[1]));
+  if (!options.padding_idx || !rows.requires_grad()) return rows;
+  const Scoped policy(thread_state().policy, nullptr);
+  return where(unsqueeze(wrap(places), -1) == (padding + count) % count, rows.detach(), rows);
 }
 
 Tensor scatter_add(Tensor x, int64_t axis, const Tensor& index, Tensor source) {

@@ -66,6 +66,10 @@ void require_storable(const char* op, double value, DType dtype) {
   if (value != std::floor(value) || value < lowest || value >= limit) fail(op, dtype, " cannot hold the value ", value);
 }
 
+void require_probability(const char* op, const char* name, double p) {
+  if (!(p >= 0 && p <= 1)) fail(op, name, " must be from 0 to 1, but is ", p);
+}
+
 Array index_array(const char* op, const Tensor& index) {
   const Array& array = array_of(index, op);
   if (is_floating(array.dtype()) || array.dtype() == DType::boolean) {

@@ -20,6 +20,13 @@ struct OpInfo {
   /*  name           autocast reduces */ \
   ROW(matmul,        allow,   false)   \
   ROW(linear,        allow,   false)   \
+  ROW(conv2d,        allow,   false)   \
+  ROW(attention,     allow,   false)   \
+  ROW(layer_norm,    deny,    false)   \
+  ROW(rms_norm,      deny,    false)   \
+  ROW(batch_norm,    other,   false)   \
+  ROW(max_pool2d,    other,   false)   \
+  ROW(avg_pool2d,    other,   false)   \
   ROW(sum,           deny,    true)    \
   ROW(mean,          deny,    true)    \
   ROW(var,           deny,    true)    \
@@ -103,6 +110,8 @@ class OpScope {
   DType dtype() const { return dtype_; }
   /// The policy that was asked, or null.
   const Policy* policy() const { return policy_.previous(); }
+  /// How the op's matrix products run.
+  ProductOp products() const { return policy() && dtype_ == DType::f32 ? policy()->f32_products() : ProductOp::exact; }
   Tensor finish(const Tensor& result) const { return result.to(dtype_); }
 
  private:
@@ -121,6 +130,9 @@ void require_storable(const char* op, double value, DType dtype);
 
 /// The terms of `binary_cross_entropy_with_logits`.
 Tensor logit_loss(const Tensor& logits, const Tensor& target);
+
+/// Fails unless `p` is from 0 to 1.
+void require_probability(const char* op, const char* name, double p);
 
 /// An integer tensor's array as i64.
 Array index_array(const char* op, const Tensor& index);

@@ -23,8 +23,7 @@ Array oriented(const Tensor& x, bool swap) {
 /// a b + bias, rounded once to `dtype`. The operands have one dtype, and the same leading axes.
 Tensor product(const char* name, const Tensor& a, const Tensor& b, Swap swap, const Tensor& bias, DType dtype,
                ProductOp op) {
-  Tensor y =
-      wrap(multiply(oriented(a, swap.a), oriented(b, swap.b), bias.defined() ? &array_of(bias) : nullptr, dtype, op));
+  Tensor y = wrap(multiply(oriented(a, swap.a), oriented(b, swap.b), array_if(bias), dtype, op));
   const Tensor* inputs[] = {&a, &b, &bias};
   if (Entry* entry = record(y, name, std::span(inputs, bias.defined() ? 3 : 2))) {
     entry->save(entry->wants(1) ? a : Tensor());
@@ -45,10 +44,6 @@ Tensor product(const char* name, const Tensor& a, const Tensor& b, Swap swap, co
     };
   }
   return y;
-}
-
-ProductOp product_op(const OpScope& scope) {
-  return scope.policy() && scope.dtype() == DType::f32 ? scope.policy()->f32_products() : ProductOp::exact;
 }
 
 /// Applies a function of a matrix to the last axis of `x`, as one large product.
@@ -85,7 +80,7 @@ Tensor matmul(Tensor a, Tensor b) {
 
   const OpScope scope(op::matmul, {&a, &b}, Inputs::same);
   auto times = [&](const Tensor& x, const Tensor& y) {
-    return product("matmul", x, y, {}, {}, scope.dtype(), product_op(scope));
+    return product("matmul", x, y, {}, {}, scope.dtype(), scope.products());
   };
   if (column) return squeeze(as_one_matrix(a, [&](const Tensor& rows) { return times(rows, unsqueeze(b, 1)); }), -1);
   if (b.dim() == 2) return as_one_matrix(a, [&](const Tensor& rows) { return times(rows, b); });
@@ -122,7 +117,7 @@ Tensor linear(Tensor x, Tensor weight, Tensor bias) {
   if (bias.defined()) bias = cast(bias, dtype);
   return as_one_matrix(x, [&](const Tensor& rows) {
     return quantizer ? quantized_linear(rows, weight, bias, dtype, quantizer)
-                     : product("linear", rows, weight, {false, true}, bias, dtype, product_op(scope));
+                     : product("linear", rows, weight, {false, true}, bias, dtype, scope.products());
   });
 }
 

@@ -37,7 +37,7 @@ Tensor quantized_linear(const Tensor& x, const Tensor& weight, const Tensor& bia
                         const std::shared_ptr<Quantizer>& quantizer) {
   const Quantized qx = quantizer->quantize(Role::input, array_of(x));
   const Quantized qw = quantizer->quantize(Role::weight, array_of(weight));
-  Tensor y = product(qx, swapped(qw), bias.defined() ? &array_of(bias) : nullptr, dtype);
+  Tensor y = product(qx, swapped(qw), array_if(bias), dtype);
   const Tensor* inputs[] = {&x, &weight, &bias};
   Entry* entry = record(y, "linear_fp8", std::span(inputs, bias.defined() ? 3 : 2));
   if (!entry) return y;

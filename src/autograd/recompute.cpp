@@ -5,6 +5,7 @@
 
 #include "../tensor/generator.h"
 #include "op_scope.h"
+#include "statistics.h"
 
 namespace mantissa {
 
@@ -20,8 +21,8 @@ class Recomputation final : public Refill {
   Recomputation(Block block, Tensors inputs) : block_(std::move(block)), inputs_(std::move(inputs)) {}
 
   /// Runs the block in the state of the first run.
-  Tensors run(Recording& recording) const {
-    const Scoped modes(thread_state(), {true, default_dtype_, policy_.get(), &recording});
+  Tensors run(Recording& recording, PendingStatistics* statistics) const {
+    const Scoped modes(thread_state(), {true, default_dtype_, policy_.get(), &recording, statistics});
     return block_(inputs_);
   }
 
@@ -51,7 +52,8 @@ class Recomputation final : public Refill {
     const Array random_now = save_generator();
     restore_generator(random_state_);
     try {
-      run(second);
+      PendingStatistics counted_already;
+      run(second, &counted_already);
     } catch (...) {
       restore_generator(random_now);
       throw;
@@ -99,7 +101,7 @@ Tensors recompute(const Block& block, const Tensors& inputs) {
   if (!is_grad_enabled()) return block(inputs);
   const auto recomputation = std::make_shared<Recomputation>(block, inputs);
   Recording first{.outer = thread_state().recording};
-  Tensors outputs = recomputation->run(first);
+  Tensors outputs = recomputation->run(first, thread_state().statistics);
   recomputation->take_over(first, recomputation);
   return outputs;
 }

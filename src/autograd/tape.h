@@ -156,6 +156,9 @@ inline TensorState& state_of(const Tensor& tensor, const char* op = "Tensor") {
 
 inline const Array& array_of(const Tensor& tensor, const char* op = "Tensor") { return state_of(tensor, op).array; }
 
+/// An optional operand.
+inline const Array* array_if(const Tensor& tensor) { return tensor.defined() ? &array_of(tensor) : nullptr; }
+
 inline WeightState& weight_state(const Tensor& tensor) {
   std::unique_ptr<WeightState>& weight = state_of(tensor).weight;
   if (!weight) weight = std::make_unique<WeightState>();

@@ -207,6 +207,10 @@ void Context::run(const Call& call) {
     case Kind::map: return run_map(*this, call);
     case Kind::reduce: return run_reduce(*this, call);
     case Kind::matmul: return run_matmul(*this, call);
+    case Kind::convolve: return run_convolve(*this, call);
+    case Kind::pool: return run_pool(*this, call);
+    case Kind::normalize: return run_normalize(*this, call);
+    case Kind::attend: return run_attend(*this, call);
     case Kind::rows: return run_rows(*this, call);
     case Kind::order: return run_order(*this, call);
     case Kind::index: return run_index(*this, call);

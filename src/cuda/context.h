@@ -95,6 +95,10 @@ class Context final : public Backend {
 void run_map(Context& gpu, const Call& call);
 void run_reduce(Context& gpu, const Call& call);
 void run_matmul(Context& gpu, const Call& call);
+void run_convolve(Context& gpu, const Call& call);
+void run_pool(Context& gpu, const Call& call);
+void run_normalize(Context& gpu, const Call& call);
+void run_attend(Context& gpu, const Call& call);
 void run_rows(Context& gpu, const Call& call);
 void run_order(Context& gpu, const Call& call);
 void run_index(Context& gpu, const Call& call);

@@ -85,6 +85,8 @@ struct Flat {
   __device__ bool is_dense(int64_t /*start*/, int64_t /*count*/) const { return true; }
 };
 
+inline Flat flat(const Array* array) { return array ? Flat{array->data<char>(), array->dtype()} : Flat{}; }
+
 template <class S, class View>
 __device__ __forceinline__ S load(const View& view, int64_t index) {
   return load_one<S>(view.dtype, view.data, view.offset_of(index));

@@ -9,13 +9,13 @@ struct Random {
   std::uint64_t* state;
 };
 
-__global__ void write_pairs(MANTISSA_ARGUMENT Random r) {
-  for (int64_t pair = first_item(); pair < r.draw.pairs(); pair += item_stride()) r.draw.write_pair(r.state, pair);
+__global__ void write_groups(MANTISSA_ARGUMENT Random r) {
+  for (int64_t at = first_item(); at < r.draw.groups(); at += item_stride()) r.draw.write_group(r.state, at);
 }
 
 /// A kernel of its own, because every block of the other reads the counter.
 __global__ void advance(MANTISSA_ARGUMENT Random r) {
-  if (first_item() == 0) r.state[1] += r.draw.pairs();
+  if (first_item() == 0) r.state[1] += r.draw.groups();
 }
 
 }  // namespace
@@ -25,7 +25,7 @@ void run_random(Context& gpu, const Call& call) {
   const Random r{
       {static_cast<RandomOp>(call.op), out.dtype(), call.scalars[0], call.scalars[1], out.data(), out.numel()},
       call.out[1]->data<std::uint64_t>()};
-  launch_threads(gpu, write_pairs, r.draw.pairs(), r);
+  launch_threads(gpu, write_groups, r.draw.groups(), r);
   launch_threads(gpu, advance, 1, r);
 }
 

@@ -1,7 +1,5 @@
-// Ops on whole rows, with a block for each row. The formulas are those of tensor/cpu/simd/rows.cpp. A row is read once
-// for each pass, and after the first it comes from the cache.
-#include "number.cuh"
-#include "pack.cuh"
+// Ops on whole rows, with a block for each row. The formulas are those of tensor/cpu/simd/rows.cpp.
+#include "row.cuh"
 
 namespace mantissa::detail::cuda {
 namespace {
@@ -14,64 +12,16 @@ struct Rows {
   Reporter reporter;
 };
 
-/// One row, and the passes that a block makes over it. `value(k, a, b)` gets an element's place and its first two
-/// inputs.
-template <class S, int inputs>
-struct Row {
-  using N = Num<S>;
-  const Rows& r;
-  int64_t start;
-
-  template <class Value, class Use>
-  __device__ __forceinline__ void for_each_pack(const Value& value, const Use& use) const {
-    for (int64_t k = threadIdx.x * Pack<S>::size; k < r.n; k += blockDim.x * Pack<S>::size) {
-      Pack<S> a = load_pack<S>(r.in[0], start + k, start + r.n);
-      const Pack<S> b = inputs > 1 ? load_pack<S>(r.in[1], start + k, start + r.n) : a;
-#pragma unroll
-      for (int i = 0; i < Pack<S>::size; ++i) a.at[i] = value(k + i, N::of(a.at[i]), N::of(b.at[i])).v;
-      use(k, a);
-    }
-  }
-
-  template <class Value>
-  __device__ __forceinline__ N sum(const Value& value) const {
-    S total = 0;
-    for_each_pack(value, [&](int64_t k, const Pack<S>& terms) {
-      S few = 0;
-#pragma unroll
-      for (int i = 0; i < Pack<S>::size; ++i) few += k + i < r.n ? terms.at[i] : 0;
-      total += few;
-    });
-    return N::of(reduce_block(total, [](S a, S b) { return a + b; }));
-  }
-
-  /// It may miss a NaN, which the sum of the exponentials does not.
-  __device__ __forceinline__ N largest() const {
-    S top = -INFINITY;
-    for_each_pack([](int64_t, N x, N) { return x; },
-                  [&](int64_t k, const Pack<S>& x) {
-#pragma unroll
-                    for (int i = 0; i < Pack<S>::size; ++i) top = k + i < r.n && x.at[i] > top ? x.at[i] : top;
-                  });
-    return N::of(reduce_block(top, [](S a, S b) { return a > b ? a : b; }));
-  }
-
-  template <class Value>
-  __device__ __forceinline__ void write(const Value& value) const {
-    for_each_pack(value, [&](int64_t k, const Pack<S>& y) { store_pack(r.out[0], start + k, start + r.n, y); });
-  }
-};
-
 /// Softmax and all that is made from it, each in one kernel.
 template <class S>
 __global__ void __launch_bounds__(full_block, 2) exponentials(MANTISSA_ARGUMENT Rows r) {
   using N = Num<S>;
   const bool has_labels = r.op == RowOp::cross_entropy || r.op == RowOp::cross_entropy_backward;
   for (int64_t index = blockIdx.x; index < r.rows; index += gridDim.x) {
-    const Row<S, 1> row{r, index * r.n};
+    const Row<S, 1> row{r.in[0], r.in[1], r.out[0], r.n, index * r.n};
     const int64_t label = has_labels ? load<int64_t>(r.in[1], index) : 0;
     const bool counts = !has_labels || (label != r.ignored && check_index(r.reporter, label, r.n));
-    const N top = row.largest();
+    const N top = row.largest([](int64_t, N x, N) { return x; });
     const N total = row.sum([&](int64_t, N x, N) { return exp(x - top); });
     const N log_total = log(total);
 
@@ -95,7 +45,7 @@ __global__ void __launch_bounds__(full_block, 2) softmax_backward(MANTISSA_ARGUM
   using N = Num<S>;
   const bool is_log = r.op == RowOp::log_softmax_backward;
   for (int64_t index = blockIdx.x; index < r.rows; index += gridDim.x) {
-    const Row<S, 2> row{r, index * r.n};
+    const Row<S, 2> row{r.in[0], r.in[1], r.out[0], r.n, index * r.n};
     const N total = row.sum([&](int64_t, N y, N g) { return is_log ? g : g * y; });
     row.write([&](int64_t, N y, N g) { return is_log ? g - exp(y) * total : y * (g - total); });
   }
@@ -137,7 +87,7 @@ void run_rows(Context& gpu, const Call& call) {
   for (std::size_t i = 0; i < call.in.size(); ++i) r.in[i] = Layout(*call.in[i]);
   for (std::size_t i = 0; i < call.out.size(); ++i) r.out[i] = Layout(*call.out[i]);
 
-  const int threads = block_for(ceil_div<int64_t>(n, 8));
+  const int threads = block_for_row(n);
   if (r.op == RowOp::cumsum) {
     const auto kernel = call.compute == DType::i64 ? running_sum<int64_t> : running_sum<double>;
     return launch_blocks(gpu, kernel, r.rows, threads, r, threads * sizeof(double));

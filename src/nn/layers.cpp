@@ -11,14 +11,55 @@ namespace mantissa::nn {
 
 using namespace detail;
 
-Linear::Linear(std::int64_t in_features, std::int64_t out_features, const LinearOptions& options) {
-  if (in_features < 0 || out_features < 0) {
-    fail("Linear", "sizes must not be negative, but are ", in_features, " and ", out_features);
-  }
-  const double bound = in_features > 0 ? 1 / std::sqrt(static_cast<double>(in_features)) : 0;
-  weight_ = register_parameter("weight", init::uniform_(zeros({out_features, in_features}), -bound, bound));
-  if (options.bias) bias_ = register_parameter("bias", init::uniform_(zeros({out_features}), -bound, bound));
+namespace {
+
+/// A weight of `shape` and a bias for its first axis, as Linear and Conv2d start them.
+std::pair<Tensor, Tensor> initial_values(const char* name, const Shape& shape, bool has_bias) {
+  checked_numel(name, shape);
+  const auto fan_in = static_cast<double>(product(shape, 1, shape.size()));
+  const double bound = fan_in > 0 ? 1 / std::sqrt(fan_in) : 0;
+  const Tensor weight = init::uniform_(zeros(shape), -bound, bound);
+  return {weight, has_bias ? init::uniform_(zeros({shape[0]}), -bound, bound) : Tensor()};
 }
+
+}  // namespace
+
+void Layer::hold(const Tensor& weight, const Tensor& bias) {
+  if (weight.defined()) weight_ = register_parameter("weight", weight);
+  if (bias.defined()) bias_ = register_parameter("bias", bias);
+}
+
+Linear::Linear(std::int64_t in_features, std::int64_t out_features, const LinearOptions& options) {
+  const auto [weight, bias] = initial_values("Linear", {out_features, in_features}, options.bias);
+  hold(weight, bias);
+}
+
+Linear::Linear(const Tensor& weight, const Tensor& bias) {
+  if (array_of(weight, "Linear").rank() != 2) fail("Linear", "the weight must be [out, in], but is ", array_of(weight));
+  hold(weight, bias);
+}
+
+Conv2d::Conv2d(std::int64_t in_channels, std::int64_t out_channels, Size2d kernel_size, const Conv2dOptions& options)
+    : options_{options.stride, options.padding, options.dilation, options.groups} {
+  const std::int64_t groups = options.groups;
+  if (groups < 1 || in_channels % groups != 0 || out_channels % groups != 0) {
+    fail("Conv2d", in_channels, " and ", out_channels, " channels do not divide into ", groups, " groups");
+  }
+  const Shape shape{out_channels, in_channels / groups, kernel_size.height, kernel_size.width};
+  const auto [weight, bias] = initial_values("Conv2d", shape, options.bias);
+  hold(weight, bias);
+}
+
+Embedding::Embedding(std::int64_t count, std::int64_t width, const EmbeddingOptions& options) : options_(options) {
+  checked_numel("Embedding", {count, width});
+  const std::int64_t padding = options.padding_idx.value_or(0);
+  if (options.padding_idx && (padding < -count || padding >= count)) fail_index("Embedding", padding, count);
+  const Tensor rows = randn({count, width});
+  if (options.padding_idx) rows[padding].fill_(0);
+  hold(rows, {});
+}
+
+Dropout::Dropout(double p) : p_(p) { require_probability("Dropout", "p", p); }
 
 std::size_t Sequential::size() const { return ModuleAccess::state(*this).children.size(); }
 

@@ -1,51 +1,115 @@
 #pragma once
 
+#include "../autograd/model_ops.h"
 #include "../autograd/ops.h"
 #include "module.h"
 
 namespace mantissa::nn {
 
-/// Options of `Linear`.
-struct LinearOptions {
-  bool bias = true;
-};
-
-/// `linear(x, weight, bias)`. Both start uniform within 1 / sqrt(in_features).
-class Linear : public Module {
+/// What the built-in layers with parameters have in common.
+class Layer : public Module {
  public:
-  Linear(std::int64_t in_features, std::int64_t out_features, const LinearOptions& options = {});
-  Tensor forward(const Tensor& x) override { return linear(x, weight_, bias_); }
-
-  /// [out_features, in_features]
+  /// Either may be undefined.
   const Tensor& weight() const { return weight_; }
-  /// [out_features], or undefined.
   const Tensor& bias() const { return bias_; }
+
+ protected:
+  /// Registers those that are defined.
+  void hold(const Tensor& weight, const Tensor& bias);
 
  private:
   Tensor weight_;
   Tensor bias_;
 };
 
+/// Options of `Linear`.
+struct LinearOptions {
+  bool bias = true;
+};
+
+/// `linear` with a weight [out_features, in_features]. It and the bias start uniform within 1 / sqrt(in_features).
+class Linear : public Layer {
+ public:
+  Linear(std::int64_t in_features, std::int64_t out_features, const LinearOptions& options = {});
+  /// With given values. A tensor that already is a parameter is shared: `Linear(embedding.weight())` ties the two.
+  explicit Linear(const Tensor& weight, const Tensor& bias = {});
+  Tensor forward(const Tensor& x) override { return linear(x, weight(), bias()); }
+};
+
+/// Options of `Conv2d`: those of `conv2d`, and whether it has a bias.
+struct Conv2dOptions {
+  Size2d stride = 1;
+  Size2d padding = 0;
+  Size2d dilation = 1;
+  std::int64_t groups = 1;
+  bool bias = true;
+};
+
+/// `conv2d`. The weight and the bias start uniform within 1 / sqrt(the size of a filter).
+class Conv2d : public Layer {
+ public:
+  Conv2d(std::int64_t in_channels, std::int64_t out_channels, Size2d kernel_size, const Conv2dOptions& options = {});
+  Tensor forward(const Tensor& x) override { return conv2d(x, weight(), bias(), options_); }
+
+ private:
+  mantissa::Conv2dOptions options_;
+};
+
+/// `embedding`. The weight starts standard normal, and its padding row zero.
+class Embedding : public Layer {
+ public:
+  Embedding(std::int64_t count, std::int64_t width, const EmbeddingOptions& options = {});
+  Tensor forward(const Tensor& indices) override { return embedding(indices, weight(), options_); }
+
+ private:
+  EmbeddingOptions options_;
+};
+
+/// A pooling op as a module.
+template <Tensor (*function)(Tensor, Size2d, const PoolOptions&)>
+class Pool2d : public Module {
+ public:
+  explicit Pool2d(Size2d window, const PoolOptions& options = {}) : window_(window), options_(options) {}
+  Tensor forward(const Tensor& x) override { return function(x, window_, options_); }
+
+ private:
+  Size2d window_;
+  PoolOptions options_;
+};
+
+using MaxPool2d = Pool2d<max_pool2d>;
+using AvgPool2d = Pool2d<avg_pool2d>;
+
+/// `dropout`, in training mode only.
+class Dropout : public Module {
+ public:
+  explicit Dropout(double p = 0.5);
+  Tensor forward(const Tensor& x) override { return dropout(x, p_, is_training()); }
+
+ private:
+  double p_;
+};
+
 /// Modules that run one after another, named "0", "1", ... Note that `Sequential(other)` is a copy, and so the same
 /// module: to nest one alone, use `push_back`.
 class Sequential : public Module {
  public:
-  template <std::derived_from<Module>... Layers>
-  explicit Sequential(Layers... layers) {
+  template <std::derived_from<Module>... Modules>
+  explicit Sequential(Modules... layers) {
     (push_back(std::move(layers)), ...);
   }
 
   /// Appends a module.
-  template <std::derived_from<Module> Layer>
-  void push_back(Layer layer) {
+  template <std::derived_from<Module> M>
+  void push_back(M layer) {
     register_module(std::to_string(size()), std::move(layer));
   }
   std::size_t size() const;
   Module& operator[](std::size_t index) const;
   /// The same, with the layer's own type: `model.at<nn::Linear>(0).weight()`.
-  template <std::derived_from<Module> Layer>
-  Layer& at(std::size_t index) const {
-    if (auto* layer = dynamic_cast<Layer*>(&(*this)[index])) return *layer;
+  template <std::derived_from<Module> M>
+  M& at(std::size_t index) const {
+    if (auto* layer = dynamic_cast<M*>(&(*this)[index])) return *layer;
     throw Error("Sequential: module " + std::to_string(index) + " is of another type");
   }
   Tensor forward(const Tensor& x) override;

@@ -91,18 +91,38 @@ StateDict Module::state_dict() const {
 }
 
 void Module::load_state_dict(const StateDict& state) {
-  const StateDict own = state_dict();
-  require_same_keys("load_state_dict", own, state);
-  const NoGrad no_grad;
+  const char* op = "load_state_dict";
+  const Scoped modes(thread_state(), {.grad_enabled = false});
+  // A tied tensor may come under any of its paths, as files that cannot share memory keep only one.
+  std::map<const TensorState*, std::string> given_as;
   std::set<const Storage*> targets;
-  for (const auto& [path, tensor] : own) targets.insert(array_of(tensor).storage().get());
-  StateDict sources;  // a view of one of our own tensors is copied first, or it might be overwritten before it is read
-  for (const auto& [path, tensor] : state)
-    sources.set(path, targets.contains(array_of(tensor).storage().get()) ? clone(tensor) : tensor);
   for_each_tensor(*state_, [&](const std::string& path, const Tensor& tensor) {
-    tensor.copy_(sources.at(path));
-    ++weight_state(tensor).loads;
+    if (state.contains(path)) given_as.emplace(&state_of(tensor), path);
+    targets.insert(array_of(tensor).storage().get());
   });
+  StateDict wanted;
+  for_each_tensor(*state_, [&](const std::string& path, const Tensor& tensor) {
+    if (state.contains(path) || !given_as.contains(&state_of(tensor))) wanted.set(path, tensor);
+  });
+  require_same_keys(op, wanted, state);
+
+  std::vector<std::pair<Tensor, Tensor>> copies;
+  for (const auto& [path, tensor] : wanted) {
+    const Tensor& source = state.at(path);
+    if (const std::string& first = given_as.at(&state_of(tensor)); first != path) {
+      const Tensor other = state.at(first).to(source.device());
+      if (any(source != other && !(isnan(source) && isnan(other))).item() != 0) {
+        fail(op, "\"", first, "\" and \"", path, "\" are one tied tensor, but their values differ: pass only one");
+      }
+      continue;
+    }
+    // A view of one of our own tensors is copied first, or it might be overwritten before it is read.
+    copies.emplace_back(tensor, targets.contains(array_of(source).storage().get()) ? clone(source) : source);
+  }
+  for (const auto& [tensor, source] : copies) {
+    tensor.copy_(source);
+    ++weight_state(tensor).loads;
+  }
 }
 
 void Module::to(DType dtype) {

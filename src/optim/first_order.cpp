@@ -13,8 +13,7 @@ void FusedOptimizer::plan(const Tensor& factor, const Tensor& apply, std::vector
     auto hold = [&](Tensor tensor) { return &array_of(update.temporaries.emplace_back(std::move(tensor))); };
     update.out.reserve((group.last - group.first) * update_outputs);
     update.in.reserve(group.last - group.first + 2);
-    update.in = {hold(factor.defined() ? group.rate * factor : group.rate),
-                 apply.defined() ? &array_of(apply) : nullptr};
+    update.in = {hold(factor.defined() ? group.rate * factor : group.rate), array_if(apply)};
     for (std::size_t p = group.first; p < group.last; ++p) {
       const TensorState& parameter = state_of(parameters_[p]);
       if (!parameter.grad.defined()) continue;

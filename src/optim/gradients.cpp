@@ -22,7 +22,7 @@ Tensor detail::rescale_gradients(const char* op, const std::vector<Tensor>& para
     // A parameter that is listed twice still has one gradient.
     if (grad.defined() && std::ranges::find(arrays, &array_of(grad)) == arrays.end()) arrays.push_back(&array_of(grad));
   }
-  return arrays.empty() ? Tensor() : wrap(rescale(op, arrays, factor.defined() ? &array_of(factor) : nullptr));
+  return arrays.empty() ? Tensor() : wrap(rescale(op, arrays, array_if(factor)));
 }
 
 void detail::clip_to_norm(const std::vector<Tensor>& parameters, const Tensor& norm, double max_norm) {

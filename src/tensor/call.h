@@ -7,11 +7,28 @@
 #include <vector>
 
 #include "array.h"
+#include "window.h"
 
 namespace mantissa::detail {
 
 /// Each kind's operands and scalars are given with its op ids, below. `?` marks an operand that may be null.
-enum class Kind : std::uint8_t { map, reduce, matmul, rows, order, index, random, update, rescale, quantize, require };
+enum class Kind : std::uint8_t {
+  map,
+  reduce,
+  matmul,
+  convolve,
+  pool,
+  normalize,
+  attend,
+  rows,
+  order,
+  index,
+  random,
+  update,
+  rescale,
+  quantize,
+  require,
+};
 
 // map: out {result}, in {a?, b?, c?, y?, g?}, which broadcast to the result. A null a, b or c is the scalar with its
 // index. The op is a MapOp (elementwise.h). Variant 0 is its value, and variant 1 + i the gradient of input i.
@@ -25,6 +42,36 @@ enum class ProductOp : std::uint8_t {
   exact,
   tf32,  ///< f32 operands are rounded to 10 mantissa bits
   fp8,   ///< the matrices are E4M3 or E5M2, but not both E5M2; B is 1; the scale is an f32
+};
+
+/// A convolution ties together images x [N, C, H, W], filters w [O, C / groups, KH, KW] and results y [N, O, H', W'].
+/// Two of them give the third: y itself, or with a gradient in y's place, that of x or of w.
+/// out {the one that the op names}, in {x?, w?, y?, bias [O]?}, all contiguous. The variant is a ProductOp.
+enum class ConvolveOp : std::uint8_t { x, w, y };
+
+/// Images x are [planes, H, W], and results y and their choices of a tap [planes, H', W']. All are contiguous.
+enum class PoolOp : std::uint8_t {
+  choose,  ///< out {y, choices}, in {x}: the first largest pixel of each window, or its first NaN
+  take,    ///< out {y}, in {x, choices?}: the chosen pixels, or with no choices the means
+  spread,  ///< out {x}, in {y, choices?}: the transpose of `take`
+};
+
+/// x is read as rows of equal length, one for each of the statistics [2, rows]: means, then variances. Scalar 0 is eps.
+/// Variant 0: out {y, statistics}, in {x, weight?, bias?}.
+/// Variant 1: out {dx?, sums?}, in {x, weight?, statistics, g}. The sums, [parts, 2, size of the weight], add up over
+/// their parts to the gradients of the weight and the bias. Part p has those of rows [p r, p r + r), for the least r.
+enum class NormalizeOp : std::uint8_t {
+  layer,  ///< a weight for each column
+  rms,    ///< likewise, and the mean is taken to be 0
+  batch,  ///< a weight for each row, and one part
+};
+
+/// q [.., T, D], k [.., S, D], v [.., S, E] and a boolean mask [.., T, S] have equal leading axes. Dropout keeps the
+/// weights that `RandomOp::keep` would from the generator state. Scalars: the scale, the rate of dropout, and whether
+/// it is causal. The variant is a ProductOp. The last axis of a result lies along memory.
+enum class AttendOp : std::uint8_t {
+  forward,   ///< out {y}, in {q, k, v, mask?, generator state?}
+  backward,  ///< out {dq, dk, dv}, in {q, k, v, mask?, generator state?, g}
 };
 
 /// Ops along the last axis. All operands agree on the other axes.
@@ -53,7 +100,7 @@ enum class IndexOp : std::uint8_t {
 };
 
 /// out {result, contiguous; generator state}. See philox.h for the scalars.
-enum class RandomOp : std::uint8_t { uniform, normal, integer };
+enum class RandomOp : std::uint8_t { uniform, normal, integer, keep };
 
 /// out {weight, remainder?, first moment?, second moment?, step count?} for each parameter; in {rate?, apply?} and then
 /// each parameter's gradient. A false `apply` makes it do nothing. See update.h for the remainder and the scalars.
@@ -68,6 +115,8 @@ constexpr std::size_t update_outputs = 5;
 
 // require: in {boolean condition, f64 value?}. A false condition is an error, whose text is the call's message and
 // then the value.
+
+inline const Array* if_defined(const Array& array) { return array.defined() ? &array : nullptr; }
 
 /// A borrowed list of operands.
 class Operands {
@@ -96,7 +145,12 @@ struct Call {
   Operands out = {};
   Operands in = {};
   std::array<double, 4> scalars = {};
+  Window window = {};
   const char* message = "";  // like `name`, a literal, so that a device can report it later
+
+  MANTISSA_HOST const Array& operand(ConvolveOp which) const {
+    return *(op == static_cast<int>(which) ? out[0] : in[static_cast<std::size_t>(which)]);
+  }
 };
 
 /// Kinds of product that not every device has.

@@ -34,6 +34,7 @@ enum class Yields : std::uint8_t {
   ROW(minimum,     Minimum,      2,      same,    other,    "ab ab",      -3,   3)   \
   ROW(clamp,       Clamp,        3,      same,    other,    "abc abc abc", -3,  3)   \
   ROW(where,       Where,        3,      same,    other,    "c c",        -3,   3)   \
+  ROW(dropout,     Dropout,      3,      real,    other,    "bc",         -3,   3)   \
   ROW(neg,         Neg,          1,      same,    other,    "-",          -3,   3)   \
   ROW(abs,         Abs,          1,      same,    other,    "a",          -3,   3)   \
   ROW(sign,        Sign,         1,      same,    other,    "-",          -3,   3)   \

@@ -107,6 +107,11 @@ struct Where {  // c is the condition
   FORMULA(db, where(c != 0.0, 0.0, g))
 };
 
+struct Dropout {  // b is 1 for a survivor and else 0, and c is the gain
+  FORMULA(value, a * (b * c))
+  FORMULA(da, g * (b * c))
+};
+
 struct Pow {  // the selections keep 0 x inf out of the derivatives at a = 0
   FORMULA(value, pow(a, b))
   FORMULA(da, g * b * pow(a, where(a == 0.0 && b == 0.0, 0.0, b - 1.0)))

@@ -46,12 +46,16 @@ Array save_generator() { return clone(state()); }
 void restore_generator(const Array& saved) { copy_into(generator_state(saved.device()), saved); }
 
 Array draw(RandomOp op, const Shape& shape, DType dtype, Device device, double first, double second) {
-  Array result(shape, dtype, device);
+  return draw_from(generator_state(device), op, shape, dtype, first, second);
+}
+
+Array draw_from(const Array& state, RandomOp op, const Shape& shape, DType dtype, double first, double second) {
+  Array result(shape, dtype, state.device());
   launch({.name = "random",
           .kind = Kind::random,
           .op = static_cast<int>(op),
           .compute = DType::f64,
-          .out = {&result, &generator_state(device)},
+          .out = {&result, &state},
           .scalars = {first, second}});
   return result;
 }

@@ -17,5 +17,7 @@ void restore_generator(const Array& saved);
 
 /// Draws a new array. `first` and `second` are the range, or the mean and the standard deviation.
 Array draw(RandomOp op, const Shape& shape, DType dtype, Device device, double first, double second);
+/// The same from a state of one's own, which it advances.
+Array draw_from(const Array& state, RandomOp op, const Shape& shape, DType dtype, double first, double second);
 
 }  // namespace mantissa::detail

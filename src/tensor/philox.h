@@ -1,5 +1,5 @@
 // Random numbers from a counter: Philox 4x32-10 (Salmon, Moraes, Dror and Shaw, 2011). Element i of a draw is a pure
-// function of (seed, counter + i / 2), so any split of the work, on any device, gives the same numbers.
+// function of the seed, the counter and i, so any split of the work, on any device, gives the same numbers.
 #pragma once
 
 #include <cmath>
@@ -36,19 +36,38 @@ MANTISSA_SHARED double unit_interval(std::uint64_t bits, int digits) {
   return static_cast<double>(bits >> (64 - digits)) * power_of_two(-digits);
 }
 
+/// Dropout takes four elements from each counter. This says which of them, one bit each, survive a `rate`.
+MANTISSA_SHARED unsigned survivors(const std::uint64_t* state, std::int64_t group, double rate) {
+  const RandomBits bits = philox(state[0], state[1] + static_cast<std::uint64_t>(group));
+  const auto least = static_cast<std::uint64_t>(static_cast<std::int64_t>(rate * 0x1p32));
+  unsigned kept = 0;
+  for (int k = 0; k < 4; ++k) kept |= unsigned{(bits.word[k / 2] >> k % 2 * 32 & 0xffffffff) >= least} << k;
+  return kept;
+}
+
+/// What dropout multiplies its survivors by, so that the expected value stays the same.
+MANTISSA_SHARED double survivor_gain(double rate) { return rate < 1 ? 1 / (1 - rate) : 0; }
+
 /// One draw. Every dtype uses the same bits, so a seed gives the same numbers in each, up to rounding.
 struct Draw {
   RandomOp op;
   DType dtype;
-  double first;   // scalar 0: the low end, or the mean
+  double first;   // scalar 0: the low end, the mean, or the rate of dropout
   double second;  // scalar 1: the high end, or the standard deviation
   void* data;
   std::int64_t count;
 
-  /// How far the draw advances the counter.
-  MANTISSA_SHARED std::int64_t pairs() const { return (count + 1) / 2; }
+  /// How far the draw advances the counter. Each count gives a group of two elements, or for dropout four.
+  MANTISSA_SHARED std::int64_t groups() const { return ceil_div<std::int64_t>(count, op == RandomOp::keep ? 4 : 2); }
 
-  /// Writes elements 2 * pair and 2 * pair + 1. `state` is {seed, counter}.
+  /// `state` is {seed, counter}.
+  MANTISSA_SHARED void write_group(const std::uint64_t* state, std::int64_t group) const {
+    if (op != RandomOp::keep) return write_pair(state, group);
+    const unsigned kept = survivors(state, group, first);
+    for (int k = 0; k < 4 && 4 * group + k < count; ++k)
+      static_cast<std::uint8_t*>(data)[4 * group + k] = kept >> k & 1;
+  }
+
   MANTISSA_SHARED void write_pair(const std::uint64_t* state, std::int64_t pair) const {
     const RandomBits bits = philox(state[0], state[1] + static_cast<std::uint64_t>(pair));
     double normal[2] = {};

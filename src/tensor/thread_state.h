@@ -9,13 +9,15 @@
 namespace mantissa::detail {
 
 class Policy;
+class PendingStatistics;
 struct Recording;
 
 struct ThreadState {
   bool grad_enabled = true;
   std::optional<DType> default_dtype = {};  // overrides the process-wide default
   const Policy* policy = nullptr;
-  Recording* recording = nullptr;  // set inside `recompute`
+  Recording* recording = nullptr;           // set inside `recompute`
+  PendingStatistics* statistics = nullptr;  // set inside a training step
 };
 
 inline ThreadState& thread_state() {

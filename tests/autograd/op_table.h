@@ -43,6 +43,7 @@ void add_elementwise_rows(std::vector<OpRow>& table);
 void add_reduction_rows(std::vector<OpRow>& table);
 void add_layout_rows(std::vector<OpRow>& table);
 void add_product_and_loss_rows(std::vector<OpRow>& table);
+void add_model_rows(std::vector<OpRow>& table);
 
 // Shorthands for rows. `x` holds the inputs.
 #define OP(...) [=](const Tensors& x) { return __VA_ARGS__; }

@@ -12,6 +12,7 @@ const std::vector<OpRow>& op_table() {
     add_reduction_rows(rows);
     add_layout_rows(rows);
     add_product_and_loss_rows(rows);
+    add_model_rows(rows);
     return rows;
   }();
   return table;
@@ -167,6 +168,10 @@ TEST_CASE("op table: large inputs, with the same bits for any number of threads"
       for (Tensor& result : results) result = flatten(result).to(DType::f64);
       return concat(results);
     };
+    // The fused backward of a large case runs in pieces, which no small case has.
+    const Values exact =
+        values(gradients(row, each_floating(x, [](const Tensor& t) { return t.to(DType::f64); }), true));
+    CHECK_CLOSE(values(gradients(row, x, false)), exact, 0, 1e-5 * std::max(1.0, largest_finite(exact)));
     const Tensor serial = everything(1);
     for (const int threads : {2, 3}) CHECK_EQ(sum(everything(threads) != serial && !isnan(serial)).item(), 0);
   });

@@ -5,8 +5,6 @@
 
 namespace {
 
-Tensor dropout(const Tensor& x) { return x * (rand(x.shape(), {}, x.device()) > 0.25); }
-
 /// How many values the tape behind `y` holds.
 int64_t saved_values(const Tensor& y) {
   int64_t count = 0;

@@ -8,10 +8,12 @@
 namespace {
 
 struct Run {
-  Run(const std::string& mode, const std::string& kind, std::uint64_t seed)
+  Run(const std::string& mode, const std::string& kind, std::uint64_t seed, bool has_norm = false)
       : model((manual_seed(seed), nn::Sequential(nn::Linear(2, 3), nn::Tanh(), nn::Linear(3, 1)))),
         precision(mode, {.weight_update = kind == "SGD" ? amp::WeightUpdate::stochastic : amp::WeightUpdate::master}) {
+    if (has_norm) model.push_back(nn::Sequential(nn::BatchNorm(1), nn::Dropout(0.2)));
     precision.setup(model);
+    if (kind == "Adam") optimizer = std::make_unique<optim::Adam>(model.parameters());
     if (kind == "SGD")
       optimizer = std::make_unique<optim::SGD>(model.parameters(), optim::SGDOptions{.lr = 0.1, .momentum = 0.9});
     if (kind == "AdamW") optimizer = std::make_unique<optim::AdamW>(model.parameters());
@@ -47,21 +49,21 @@ struct Run {
 TEST_CASE("checkpoint: 20 steps are the same bits as 10 in another process, and 10 more") {
   const Scratch scratch;
   for (const std::string& mode : all_modes) {
-    for (const char* kind : {"SGD", "AdamW", "LBFGS"}) {
+    for (const char* kind : {"SGD", "Adam", "AdamW", "LBFGS"}) {
       INFO(mode, " with ", std::string(kind));
       if (const pid_t child = fork(); child == 0) {
-        Run first(mode, kind, 0);
+        Run first(mode, kind, 0, true);
         first.train_to(10);
         io::save_checkpoint(scratch.file, first.parts());
         _exit(0);
       } else {
         waitpid(child, nullptr, 0);
       }
-      Run resumed(mode, kind, 99);
+      Run resumed(mode, kind, 99, true);
       io::load_checkpoint(scratch.file, resumed.parts());
       CHECK_EQ(resumed.step, 10);
       resumed.train_to(20);
-      Run whole(mode, kind, 0);
+      Run whole(mode, kind, 0, true);
       whole.train_to(20);
       CHECK(resumed.state() == whole.state());
     }

@@ -1,6 +1,8 @@
 // The matrix product, for every dtype and layout. Each thread takes a rectangle of the result and works alone:
 // it packs a block of B that fits its L2 cache, and runs all its rows of A past that block, one tile at a time.
 // An element's terms are added in an order that depends on the depth alone, so the split never changes a bit.
+#include "gemm.h"
+
 #include <numeric>
 
 #include "gemm_pack.h"
@@ -14,50 +16,65 @@ constexpr int64_t deepest_pass_bytes = vector_bytes == 64 ? 4096 : 2048;        
 constexpr int64_t most_rows = 171 * tile_rows;                                   // these two bound the working memory
 constexpr int64_t most_columns = 2048;
 
-/// Rows [row, row + rows) and columns [column, column + columns) of one matrix in the batch.
-struct Rectangle {
-  int64_t matrix, row, rows, column, columns;
-};
+/// Rows [row, row + rows) and columns [column, column + columns) of a product.
+Product part_of(Product p, int64_t row, int64_t rows, int64_t column, int64_t columns) {
+  p.m = rows;
+  p.n = columns;
+  p.a = p.a.from(row, 0);
+  p.b = p.b.from(0, column);
+  p.out = p.out.from(row, column);
+  if (p.bias.data) p.bias = p.bias.from(0, column);
+  return p;
+}
 
+/// One thread's work on a product of at most `most_rows` by `most_columns`.
 template <class S, bool pairs>
-class Product {
+class Rectangle {
  public:
-  explicit Product(const Call& call) : call_(call) {}
+  explicit Rectangle(const Product& product) : p_(product) {}
 
-  void run(const Rectangle& r) const {
-    const int64_t width = round_up(r.columns, lanes<S>);
-    const Operand<S, pairs> a = operand(*call_.in[0], r.matrix, 1, 2).from(r.row, 0);
-    const Operand<S, pairs> b = operand(*call_.in[1], r.matrix, 2, 1).from(r.column, 0);
+  void run() const {
+    const int64_t width = round_up(p_.n, lanes<S>);
+    const Operand<S, pairs> a = lines_of(p_.a);
+    const Operand<S, pairs> b = lines_of(p_.b.transposed());
     const int64_t a_stride = round_up(pass_, lanes<S>) | lanes<S>;  // an odd number of vectors spreads over the cache
     const int64_t b_columns = b_block_bytes / static_cast<int64_t>(sizeof(S)) / pass_ / panel * panel;
 
-    const Scratch packed_b(pass_ * smaller(b_columns, round_up(r.columns, panel)) * sizeof(S));
-    const Scratch bias(call_.in[2] ? width * sizeof(S) : 0);
-    const Scratch packed_a(a.is_words() ? 0 : r.rows * a_stride * sizeof(S));
-    const Scratch partial(words_ > pass_ ? r.rows * width * sizeof(S) : 0);  // sums between passes, never rounded
-    if (call_.in[2]) Stream(*call_.in[2]).load(r.column, r.columns, bias.as<S>(), S{});
+    const Scratch packed_b(pass_ * smaller(b_columns, round_up(p_.n, panel)) * sizeof(S));
+    const Scratch bias(p_.bias.data ? width * sizeof(S) : 0);
+    const Scratch packed_a(a.is_words() ? 0 : p_.m * a_stride * sizeof(S));
+    if (p_.bias.data) {
+      Vec<S>(0.0).store(bias.as<S>() + width - lanes<S>);
+      load_run(p_.bias.dtype, p_.bias.data, p_.bias.column_stride, p_.n, bias.as<S>());
+    }
+    // Sums between passes are never rounded. They stay in the result if that can hold them.
+    const Scratch between(words_ > pass_ && !in_place_ ? p_.m * width * sizeof(S) : 0);
+    S* sums = in_place_ ? reinterpret_cast<S*>(out_) : between.as<S>();
 
     for (int64_t word = 0; word == 0 || word < words_; word += pass_) {
-      Pass pass{.depth = smaller(pass_, words_ - word), .b = packed_b.as<S>(), .partial_stride = width};
+      Pass pass{.depth = smaller(pass_, words_ - word),
+                .b = packed_b.as<S>(),
+                .sums_stride = in_place_ ? p_.out.row_stride : width};
       if (a.is_words()) {
         pass.a = reinterpret_cast<const S*>(a.from(0, word).data);
         pass.a_stride = a.line_stride / a.per_word;
       } else {
-        a.from(0, word).pack(true, r.rows, pass.depth,
+        a.from(0, word).pack(true, p_.m, pass.depth,
                              [to = packed_a.as<S>(), a_stride](int64_t i, int64_t k) { return to + i * a_stride + k; });
         pass.a = packed_a.as<S>();
         pass.a_stride = a_stride;
       }
-      for (int64_t j = 0; j < r.columns; j += b_columns) {
-        const int64_t columns = smaller(b_columns, r.columns - j);
+      for (int64_t j = 0; j < p_.n; j += b_columns) {
+        const int64_t columns = smaller(b_columns, p_.n - j);
         b.from(j, word).pack(false, pass.depth, columns,
                              [to = packed_b.as<S>(), depth = pass.depth](int64_t k, int64_t c) {
                                return to + (c / panel * depth + k) * panel + c % panel;
                              });
-        pass.add = word > 0 ? partial.as<S>() + j : call_.in[2] ? bias.as<S>() + j : nullptr;
-        pass.add_stride = word > 0 ? width : 0;
-        pass.partial = word + pass_ < words_ ? partial.as<S>() + j : nullptr;
-        run_tiles(pass, {r.matrix, r.row, r.rows, r.column + j, columns});
+        const bool continues = word > 0 || p_.accumulates;
+        pass.add = continues ? sums + j : p_.bias.data ? bias.as<S>() + j : nullptr;
+        pass.add_stride = continues ? pass.sums_stride : 0;
+        pass.sums = in_place_ || word + pass_ < words_ ? sums + j : nullptr;
+        run_tiles(pass, j, columns);
       }
     }
   }
@@ -73,53 +90,46 @@ class Product {
     const S* b = nullptr;
     const S* add = nullptr;  // the bias in the first pass, and the sums so far in later ones
     int64_t add_stride = 0;
-    S* partial = nullptr;  // where the sums go, unless this is the last pass
-    int64_t partial_stride = 0;
+    S* sums = nullptr;  // where they go, unless they are to be rounded into the result
+    int64_t sums_stride = 0;
   };
 
-  Operand<S, pairs> operand(const Array& array, int64_t matrix, std::size_t line_axis, std::size_t depth_axis) const {
-    const Shape& strides = array.strides();
-    return {array.data<char>() + matrix * strides[0] * size_of(array.dtype()),
-            array.dtype(),
-            strides[line_axis],
-            strides[depth_axis],
-            array.shape()[depth_axis],
-            static_cast<ProductOp>(call_.op) == ProductOp::tf32};
+  Operand<S, pairs> lines_of(const Matrix& rows) const {
+    return {static_cast<const char*>(rows.data), rows.dtype, rows.row_stride, rows.column_stride, p_.k, p_.tf32};
   }
 
-  void run_tiles(const Pass& pass, const Rectangle& r) const {
-    const Array& result = *call_.out[0];
-    const DType dtype = result.dtype();
+  void run_tiles(const Pass& pass, int64_t first, int64_t count) const {
+    const DType dtype = p_.out.dtype;
     const int64_t size = size_of(dtype);
-    const int64_t n = result.shape()[2];
-    char* corner = result.data<char>() + ((r.matrix * result.shape()[1] + r.row) * n + r.column) * size;
+    const int64_t stride = p_.out.row_stride;
     alignas(64) S staged[tile_rows * panel];
 
-    for (int64_t i = 0; i < r.rows; i += tile_rows) {
-      const int64_t rows = smaller<int64_t>(tile_rows, r.rows - i);
-      for (int64_t j = 0; j < r.columns; j += panel) {
-        const int64_t columns = smaller(panel, r.columns - j);
-        char* to = corner + (i * n + j) * size;
+    for (int64_t i = 0; i < p_.m; i += tile_rows) {
+      const int64_t rows = smaller<int64_t>(tile_rows, p_.m - i);
+      for (int64_t j = 0; j < count; j += panel) {
+        const int64_t columns = smaller(panel, count - j);
+        char* to = out_ + (i * stride + first + j) * size;
         Tile<S> tile{.depth = pass.depth,
                      .a = pass.a + i * pass.a_stride,
                      .a_stride = pass.a_stride,
                      .b = pass.b + j * pass.depth,
-                     .scale = scale_,
+                     .scale = static_cast<S>(p_.scale),
                      .add = pass.add ? pass.add + i * pass.add_stride + j : nullptr,
                      .add_stride = pass.add_stride,
                      .out = staged,
                      .out_stride = panel};
-        if (pass.partial) {
-          tile.out = pass.partial + i * pass.partial_stride + j;
-          tile.out_stride = pass.partial_stride;
+        if (pass.sums) {
+          tile.out = pass.sums + i * pass.sums_stride + j;
+          tile.out_stride = pass.sums_stride;
         } else if (dtype == dtype_of<S> && columns % lanes<S> == 0) {
           tile.out = reinterpret_cast<S*>(to);
-          tile.out_stride = n;
+          tile.out_stride = stride;
         }
         tile_function<S, pairs>(rows, ceil_div(columns, lanes<S>))(tile);
         if (tile.out != staged) continue;
-        for (int64_t row = 0; row < rows; ++row)
-          store_run(dtype, to + row * n * size, 1, columns, staged + row * panel);
+        for (int64_t row = 0; row < rows; ++row) {
+          store_run(dtype, to + row * stride * size, 1, columns, staged + row * panel);
+        }
       }
     }
   }
@@ -130,29 +140,41 @@ class Product {
     return words <= deepest ? words + (words == 0) : round_up(ceil_div(words, ceil_div(words, deepest)), lanes<S>);
   }
 
-  const Call& call_;
-  S scale_ = call_.in[3] ? *call_.in[3]->data<float>() : 1;
-  int64_t words_ = ceil_div(call_.in[0]->shape()[2], Operand<S, pairs>::per_word);
+  const Product& p_;
+  char* out_ = static_cast<char*>(const_cast<void*>(p_.out.data));
+  bool in_place_ = p_.padded || (p_.out.dtype == dtype_of<S> && p_.n % lanes<S> == 0);
+  int64_t words_ = ceil_div(p_.k, Operand<S, pairs>::per_word);
   int64_t pass_ = pass_length(words_);
 };
 
-/// Cuts each matrix into a grid of rectangles, enough for all threads, such that the least is packed twice.
-template <class S, bool pairs>
-void multiply(const Call& call) {
-  const Shape& shape = call.out[0]->shape();
-  const int64_t batch = shape[0];
-  const int64_t m = shape[1];
-  const int64_t n = shape[2];
-  const int64_t work = call.out[0]->numel() * (call.in[0]->shape()[2] + 16) / 16;
-  const int64_t threads = threads_for(work);
-  const int64_t parts = batch >= 4 * threads ? 1 : threads / std::gcd(batch, threads);
+void run_rectangle(const Product& p) {
+#ifdef __AVX512F__
+  const bool fits_bf16 = p.a.dtype == DType::bf16 || size_of(p.a.dtype) == 1;  // as all FP8 does
+  if (fits_bf16 && uses_bf16_dot_product()) return Rectangle<float, true>(p).run();
+#endif
+  with_float_type(compute_type(p.a.dtype), [&]<class S>(S) { Rectangle<S, false>(p).run(); });
+}
 
-  int64_t height = m;
-  int64_t width = n;
+/// `count` products of one size, whose matrices are these many elements apart.
+struct Batch {
+  int64_t count = 1, a = 0, b = 0, out = 0;
+};
+
+/// Cuts each product into a grid of rectangles, enough for all threads, such that the least is packed twice.
+void multiply_all(const Product& p, const Batch& batch) {
+  if (batch.count == 0 || p.m == 0 || p.n == 0) return;
+  const int64_t vector = vector_bytes / size_of(compute_type(p.a.dtype));
+  const int64_t work = batch.count * p.m * p.n * (p.k + 16) / 16;
+  const int64_t threads = threads_for(work);
+  if (threads == 1 && batch.count == 1 && p.m <= most_rows && p.n <= most_columns) return run_rectangle(p);
+  const int64_t parts = batch.count >= 4 * threads ? 1 : threads / std::gcd(batch.count, threads);
+
+  int64_t height = p.m;
+  int64_t width = p.n;
   for (int64_t down = 1, least = INT64_MAX; parts > 1 && down <= parts; ++down) {
-    const int64_t rows = smaller(m, round_up<int64_t>(ceil_div(m, down), tile_rows));
-    const int64_t columns = smaller(n, round_up(ceil_div(n, parts / down), lanes<S>));
-    const int64_t cost = rows * round_up(columns, lanes<S>) + 8 * rows + 16 * columns;  // arithmetic, then packing
+    const int64_t rows = smaller(p.m, round_up<int64_t>(ceil_div(p.m, down), tile_rows));
+    const int64_t columns = smaller(p.n, round_up(ceil_div(p.n, parts / down), vector));
+    const int64_t cost = rows * round_up(columns, vector) + 8 * rows + 16 * columns;  // arithmetic, then packing
     if (cost < least) {
       least = cost;
       height = rows;
@@ -160,18 +182,24 @@ void multiply(const Call& call) {
     }
   }
 
-  const Product<S, pairs> product(call);
-  const int64_t across = ceil_div(n, width);
-  const int64_t per_matrix = ceil_div(m, height) * across;
-  parallel_for(batch * per_matrix, work / (batch * per_matrix), [&](int64_t begin, int64_t end) {
+  const int64_t across = ceil_div(p.n, width);
+  const int64_t per_matrix = ceil_div(p.m, height) * across;
+  parallel_for(batch.count * per_matrix, work / (batch.count * per_matrix), [&](int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task) {
+      auto moved = [&](const Matrix& first, int64_t step) {
+        return static_cast<const char*>(first.data) + task / per_matrix * step * size_of(first.dtype);
+      };
+      Product one = p;
+      one.a.data = moved(p.a, batch.a);
+      one.b.data = moved(p.b, batch.b);
+      one.out.data = moved(p.out, batch.out);
       const int64_t top = task % per_matrix / across * height;
       const int64_t left = task % across * width;
-      const int64_t bottom = smaller(m, top + height);
-      const int64_t right = smaller(n, left + width);
+      const int64_t bottom = smaller(p.m, top + height);
+      const int64_t right = smaller(p.n, left + width);
       for (int64_t i = top; i < bottom; i += most_rows) {
         for (int64_t j = left; j < right; j += most_columns) {
-          product.run({task / per_matrix, i, smaller(most_rows, bottom - i), j, smaller(most_columns, right - j)});
+          run_rectangle(part_of(one, i, smaller(most_rows, bottom - i), j, smaller(most_columns, right - j)));
         }
       }
     }
@@ -180,13 +208,25 @@ void multiply(const Call& call) {
 
 }  // namespace
 
+void multiply(const Product& product) { multiply_all(product, {}); }
+
 void run_matmul(const Call& call) {
-  if (call.out[0]->numel() == 0) return;
-#ifdef __AVX512F__
-  const bool fits_bf16 = call.in[0]->dtype() == DType::bf16 || size_of(call.in[0]->dtype()) == 1;  // as all FP8 does
-  if (fits_bf16 && uses_bf16_dot_product()) return multiply<float, true>(call);
-#endif
-  with_float_type(call.compute, [&]<class S>(S) { multiply<S, false>(call); });
+  auto first_of = [](const Array& all) { return Matrix{all.data(), all.dtype(), all.strides()[1], all.strides()[2]}; };
+  const Array& a = *call.in[0];
+  const Array& b = *call.in[1];
+  const Array& out = *call.out[0];
+  const Array* bias = call.in[2];
+  const Shape& shape = out.shape();
+  multiply_all({.m = shape[1],
+                .n = shape[2],
+                .k = a.shape()[2],
+                .a = first_of(a),
+                .b = first_of(b),
+                .out = {out.data(), out.dtype(), shape[2]},
+                .tf32 = static_cast<ProductOp>(call.op) == ProductOp::tf32,
+                .scale = call.in[3] ? *call.in[3]->data<float>() : 1,
+                .bias = bias ? Matrix{bias->data(), bias->dtype(), 0, bias->strides()[0]} : Matrix{}},
+               {shape[0], a.strides()[0], b.strides()[0], shape[1] * shape[2]});
 }
 
 }  // namespace mantissa::detail::cpu::MANTISSA_SIMD

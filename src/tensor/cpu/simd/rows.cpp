@@ -1,46 +1,8 @@
 // Ops on whole rows: softmax, its relatives and their gradients, and running sums.
-#include "stream.h"
-#include "vec_math.h"
+#include "row_math.h"
 
 namespace mantissa::detail::cpu::MANTISSA_SIMD {
 namespace {
-
-/// Sums `term(i)` over the vectors of a row. A long row's partial sums are added in double.
-template <class S, class Term>
-MANTISSA_SHARED S row_sum(int64_t n, const Term& term) {
-  double total = 0;
-  for (int64_t start = 0; start < n; start += block) {
-    Vec<S> partial = 0.0;
-    for (int64_t i = start; i < smaller(n, start + block); i += lanes<S>) partial = partial + term(i);
-    total += fold<S>(partial.v, [](auto a, auto b) { return a + b; });
-  }
-  return static_cast<S>(total);
-}
-
-/// softmax(x) = exp(x - top) / sum. Subtracting the largest value keeps exp from overflowing. A NaN may be missed by
-/// `top`, but never by `sum`.
-template <class S>
-struct Exponentials {
-  S top;
-  S sum;
-
-  /// `x` is padded with -inf. Leaves exp(x - top) in `e`.
-  MANTISSA_SHARED Exponentials(const S* x, int64_t n, S* e) {
-    Vec<S> largest = Vec<S>::load(x);
-    for (int64_t i = lanes<S>; i < n; i += lanes<S>) {
-      const Vec<S> next = Vec<S>::load(x + i);
-      largest = where(next > largest, next, largest);
-    }
-    top = fold<S>(largest.v, [](auto a, auto b) { return a > b ? a : b; });
-    sum = row_sum<S>(n, [&](int64_t i) {
-      const Vec<S> value = exp(Vec<S>::load(x + i) - Vec<S>::all(top));
-      value.store(e + i);
-      return value;
-    });
-  }
-
-  S log_sum() const { return static_cast<S>(::log(double{sum})); }
-};
 
 /// The operands of a call, and one thread's room for a row of each.
 template <class S>
@@ -68,17 +30,12 @@ class Rows {
   S* room(int i) const { return scratch_.as<S>() + i * padded_; }
   const S* read(int i, int64_t row, S pad) const { return in_[i].read(row * n_, n_, room(i), pad); }
 
-  template <class Value>
-  MANTISSA_SHARED void fill(S* y, const Value& value) const {
-    for (int64_t i = 0; i < n_; i += lanes<S>) value(i).store(y + i);
-  }
-
   void softmax(int64_t row, bool log, S* y) const {
     const S* x = read(0, row, -infinity<S>);
     const Exponentials<S> e(x, n_, y);
-    if (!log) return fill(y, [&](int64_t i) { return V::load(y + i) / V::all(e.sum); });
+    if (!log) return fill_row(y, n_, [&](int64_t i) { return V::load(y + i) / V::all(e.sum); });
     const V log_sum = V::all(e.log_sum());
-    fill(y, [&](int64_t i) { return V::load(x + i) - V::all(e.top) - log_sum; });
+    fill_row(y, n_, [&](int64_t i) { return V::load(x + i) - V::all(e.top) - log_sum; });
   }
 
   /// dx = y (g - sum(g y))
@@ -86,7 +43,7 @@ class Rows {
     const S* y = read(0, row, 0);
     const S* g = read(1, row, 0);
     const V dot = V::all(row_sum<S>(n_, [&](int64_t i) { return V::load(g + i) * V::load(y + i); }));
-    fill(dx, [&](int64_t i) { return V::load(y + i) * (V::load(g + i) - dot); });
+    fill_row(dx, n_, [&](int64_t i) { return V::load(y + i) * (V::load(g + i) - dot); });
   }
 
   /// dx = g - exp(y) sum(g)
@@ -94,7 +51,7 @@ class Rows {
     const S* y = read(0, row, 0);
     const S* g = read(1, row, 0);
     const V total = V::all(row_sum<S>(n_, [&](int64_t i) { return V::load(g + i); }));
-    fill(dx, [&](int64_t i) { return V::load(g + i) - exp(V::load(y + i)) * total; });
+    fill_row(dx, n_, [&](int64_t i) { return V::load(g + i) - exp(V::load(y + i)) * total; });
   }
 
   /// The row's label, or -1 if it is ignored.
@@ -121,11 +78,11 @@ class Rows {
   /// dx = g (softmax(x) - one_hot(label))
   void cross_entropy_backward(int64_t row, S* dx) const {
     const int64_t target = label(row);
-    if (target < 0) return fill(dx, [](int64_t) { return V(0.0); });
+    if (target < 0) return fill_row(dx, n_, [](int64_t) { return V(0.0); });
     const Exponentials<S> e(read(0, row, -infinity<S>), n_, dx);
     const S g = in_[2].template get<S>(row);
     const S at_label = g * (dx[target] / e.sum - 1);
-    fill(dx, [&, factor = V::all(g / e.sum)](int64_t i) { return V::load(dx + i) * factor; });
+    fill_row(dx, n_, [&, factor = V::all(g / e.sum)](int64_t i) { return V::load(dx + i) * factor; });
     dx[target] = at_label;
   }
 

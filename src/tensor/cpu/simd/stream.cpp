@@ -9,7 +9,18 @@ namespace {
 template <class To, class From>
 void convert_run(const From* from, int64_t from_stride, To* to, int64_t to_stride, int64_t count) {
   int64_t i = 0;
-  if constexpr (std::is_same_v<To, From> || std::is_floating_point_v<To>) {
+  if constexpr (std::is_same_v<To, float> && std::is_same_v<From, std::uint8_t>) {
+    for (; from_stride == 1 && to_stride == 1 && i + lanes<To> <= count; i += lanes<To>) {
+      const Words words = zero_extend<DType::u8>(load_unaligned<Codes<DType::u8>>(from + i));
+      store_unaligned(to + i, __builtin_convertvector(words, Floats));
+    }
+  } else if constexpr (std::is_same_v<To, std::uint8_t> && std::is_same_v<From, float>) {
+    for (; from_stride == 1 && to_stride == 1 && i + lanes<From> <= count; i += lanes<From>) {
+      const Vec<float> x = Vec<float>::load(from + i);
+      const Words words = __builtin_convertvector(where(x > 0.0, where(x < 255.0, x, 255.0), 0.0).v, Words);
+      store_unaligned(to + i, __builtin_convertvector(words, Codes<DType::u8>));
+    }
+  } else if constexpr (std::is_same_v<To, From> || std::is_floating_point_v<To>) {
     constexpr int width = lanes<std::conditional_t<(sizeof(To) > sizeof(From)), To, From>>;
     for (; from_stride == 1 && to_stride == 1 && i + width <= count; i += width) {
       store_unaligned(to + i,
@@ -161,6 +172,10 @@ void run_vectorised(const Call& call) {
     case Kind::map: return run_map(call);
     case Kind::reduce: return run_reduce(call);
     case Kind::matmul: return run_matmul(call);
+    case Kind::convolve: return run_convolve(call);
+    case Kind::pool: return run_pool(call);
+    case Kind::normalize: return run_normalize(call);
+    case Kind::attend: return run_attend(call);
     case Kind::rows: return run_rows(call);
     case Kind::update: return run_update(call);
     case Kind::quantize: return run_quantize(call);

@@ -20,6 +20,7 @@ void store_run(DType dtype, void* to, int64_t stride, int64_t count, const S* fr
 class Stream : public Layout {
  public:
   using Layout::Layout;
+  explicit Stream(const Layout& layout) : Layout(layout) {}
 
   /// Where elements [start, start + count) can be used in place as whole vectors of S, or else `buffer`.
   template <class S>
@@ -63,6 +64,10 @@ struct alignas(64) Buffer {
 void run_map(const Call& call);
 void run_reduce(const Call& call);
 void run_matmul(const Call& call);
+void run_convolve(const Call& call);
+void run_pool(const Call& call);
+void run_normalize(const Call& call);
+void run_attend(const Call& call);
 void run_rows(const Call& call);
 void run_update(const Call& call);
 void run_rescale(const Call& call);

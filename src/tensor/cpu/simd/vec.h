@@ -74,6 +74,12 @@ struct Vec {
   MANTISSA_SHARED Vec(double value) : v(static_cast<S>(value) - Native<S>{}) {}
 
   MANTISSA_SHARED static Vec all(S value) { return value - Native<S>{}; }
+  /// 0, 1, 2, ...
+  MANTISSA_SHARED static Vec iota() {
+    Native<S> places{};
+    for (int i = 0; i < lanes<S>; ++i) places[i] = static_cast<S>(i);
+    return places;
+  }
   MANTISSA_SHARED static Vec load(const S* from) { return load_unaligned<Native<S>>(from); }
   MANTISSA_SHARED void store(S* to) const { store_unaligned(to, v); }
 

@@ -1,0 +1,230 @@
+// Trains a small transformer on the bytes of a text, or fine-tunes GPT-2. The model is in support/transformer.cpp.
+#include <mantissa.h>
+
+#include <csignal>
+#include <cstdio>
+#include <filesystem>
+#include <iostream>
+
+#include "support/cli.h"
+#include "support/corpus.h"
+#include "support/transformer.h"
+
+using namespace mantissa;
+using std::int64_t;
+using support::Arguments;
+
+/// The flags that make a run what it is. A checkpoint keeps them, so --resume needs none of them again.
+static const std::vector<std::string> run_flags = {"precision", "text",    "tokens",  "gpt2",  "steps",
+                                                   "batch",     "context", "layers",  "heads", "width",
+                                                   "dropout",   "lr",      "in-order"};
+
+static volatile std::sig_atomic_t interrupted = 0;
+
+static void interrupt(int signal) {
+  interrupted = signal;
+  std::signal(signal, SIG_DFL);  // a second one stops the program at once
+}
+
+static Tensor loss_on(const support::Gpt& model, const Tensor& inputs, const Tensor& targets, Reduction reduction) {
+  return cross_entropy(flatten(model(inputs), 0, 1), flatten(targets), {.reduction = reduction});
+}
+
+/// The mean loss over every token but the first, in windows that do not overlap.
+static double validate(const support::Gpt& model, const Tensor& tokens, int64_t batch, int64_t context) {
+  const int64_t count = tokens.numel() - 1;
+  Tensor total = zeros({}, DType::f64, tokens.device());
+  for (int64_t done = 0; done < count;) {
+    const int64_t length = std::min(context, count - done);
+    const int64_t size = std::min(batch, (count - done) / length) * length;
+    auto windows = [&](int64_t start) { return reshape(slice(tokens, 0, start, start + size), {-1, length}); };
+    total += loss_on(model, windows(done), windows(done + 1), Reduction::sum);
+    done += size;
+  }
+  return total.item() / static_cast<double>(count);
+}
+
+static void generate(const Arguments& args, const support::Gpt& model, const support::Corpus& corpus, Tensor ids) {
+  const double temperature = args.number("temperature");
+  auto recent = [&] { return unsqueeze(slice(ids, 0, -model.sizes().context), 0); };
+  if (args.is_set("logits")) io::save_npy(args.text("logits"), model(recent())[0].to(DType::f32));
+  for (int64_t left = args.integer("generate"); left > 0; --left) {
+    const Tensor logits = model.next_logits(recent())[0].to(DType::f64);
+    ids = concat({ids, temperature > 0 ? multinomial(softmax(logits / temperature, 0), 1) : argmax(logits, 0, true)});
+  }
+  if (args.integer("generate") > 0) std::cout << '\n' << corpus.decode(ids) << "\n\n";
+  if (args.is_set("output")) io::save_npy(args.text("output"), ids);
+}
+
+/// Fills in what depends on other flags: the files to save to and resume from, and the settings of a resumed run.
+static Arguments completed(Arguments args) {
+  if (args.text("resume") == "on" && !args.is_set("checkpoint"))
+    throw support::UsageError("--resume needs a file, or --checkpoint");
+  if (args.is_set("gpt2")) {
+    if (!args.is_set("tokens"))
+      throw support::UsageError("--gpt2 needs --tokens FILE, which tools/gpt2_tokens.py makes from a text");
+    for (const auto& [name, value] :
+         {std::pair("steps", "40"), {"batch", "4"}, {"lr", "3e-5"}, {"log-every", "1"}, {"generate", "40"}}) {
+      args.set_default(name, value);
+    }
+  }
+  if (args.is_set("resume")) {
+    args.set_default("checkpoint", args.text("resume"));
+    std::vector<std::string> saved(run_flags.size());
+    std::vector<io::Part> parts;
+    for (std::size_t i = 0; i < saved.size(); ++i) parts.emplace_back(run_flags[i], saved[i]);
+    io::load_checkpoint(args.text(args.text("resume") == "on" ? "checkpoint" : "resume"), parts);
+    for (std::size_t i = 0; i < saved.size(); ++i) args.set_default(run_flags[i], saved[i]);
+  }
+  if (args.is_set("text") && args.is_set("tokens")) throw support::UsageError("pass --text or --tokens, not both");
+  // What is only needed after the training should not fail only then.
+  args.number("temperature");
+  args.integer("generate");
+  for (const char* name : {"checkpoint", "output", "logits"}) {
+    const std::filesystem::path folder = std::filesystem::path(args.text(name)).parent_path();
+    if (!folder.empty() && !is_directory(folder))
+      throw support::UsageError("--" + std::string(name) + ": there is no folder " + folder.string());
+  }
+  return args;
+}
+
+static void train(const Arguments& given) {
+  const Arguments args = completed(given);
+  amp::Precision precision(args.text("precision"));
+  const Device device = args.device();
+  const int64_t steps = args.integer("steps");
+  const int64_t batch = args.integer("batch", 1);
+  const int64_t context = args.integer("context", 1);
+  const int64_t log_every = args.integer("log-every", 1);
+  const int64_t save_every = args.integer("save-every", 1);
+  manual_seed(args.integer("seed"));
+
+  std::optional<support::Gpt> gpt2;
+  if (args.is_set("gpt2")) gpt2 = support::load_gpt2(args.text("gpt2"), args.number("dropout"));
+  const support::Corpus corpus =
+      args.is_set("tokens")
+          ? support::Corpus{args.text("tokens"),
+                            support::read_ids(args.text("tokens"), gpt2 ? gpt2->sizes().vocabulary : 1 << 24), ""}
+          : support::read_text(args.text("text"));
+  const int64_t length = corpus.tokens.numel();
+  if (length / 10 <= context) {
+    throw std::runtime_error(corpus.name + " is too short: it has " + std::to_string(length) +
+                             " tokens, and the tenth that is held out must be longer than the context of " +
+                             std::to_string(context));
+  }
+  const Tensor training = slice(corpus.tokens, 0, 0, length * 9 / 10).to(device);
+  const Tensor held_out = slice(corpus.tokens, 0, length * 9 / 10).to(device);
+
+  support::Gpt model =
+      gpt2 ? *gpt2
+           : support::Gpt({static_cast<int64_t>(max(corpus.tokens).item()) + 1, context, args.integer("layers", 1),
+                           args.integer("heads", 1), args.integer("width", 1), false, args.number("dropout")});
+  if (context > model.sizes().context)
+    throw support::UsageError("--context is at most " + std::to_string(model.sizes().context));
+  const Tensor prompt = !args.is_set("prompt")    ? slice(held_out, 0, 0, 16)
+                        : corpus.alphabet.empty() ? support::read_ids(args.text("prompt"), model.sizes().vocabulary)
+                                                  : corpus.encode(args.text("prompt"));
+  model.to(device);
+  precision.setup(model);
+
+  std::vector<Tensor> matrices, vectors;
+  for (const Tensor& parameter : model.parameters()) (parameter.dim() == 2 ? matrices : vectors).push_back(parameter);
+  optim::AdamW adam(matrices, {.lr = args.number("lr"), .beta2 = 0.99, .weight_decay = 0.1});
+  adam.add_group(vectors, {.weight_decay = 0});
+  adam.set_schedule(optim::warmup(steps / 20, optim::cosine(std::max<int64_t>(steps - steps / 20, 1), 0.1)));
+
+  int64_t step = 0;
+  std::string alphabet = corpus.alphabet;
+  std::vector<std::string> settings(run_flags.size());
+  auto parts = [&] {
+    std::vector<io::Part> all{
+        {"model", model}, {"adam", adam}, {"scaling", precision}, {"step", step}, {"alphabet", alphabet}};
+    for (std::size_t i = 0; i < settings.size(); ++i)
+      all.emplace_back(run_flags[i], settings[i] = args.text(run_flags[i]));
+    return all;
+  };
+  std::string checkpoint = args.text("checkpoint");
+  if (args.is_set("resume")) {
+    io::load_checkpoint(args.text("resume") == "on" ? checkpoint : args.text("resume"), parts());
+    if (alphabet != corpus.alphabet)
+      throw std::runtime_error("the checkpoint was trained on other bytes than those of " + corpus.name);
+    adam.set_lr(args.number("lr"));
+  }
+
+  std::printf("%s, %ld tokens of %ld kinds, %s, on %s\n", corpus.name.c_str(), static_cast<long>(length),
+              static_cast<long>(model.sizes().vocabulary), precision.name().c_str(), support::describe(device).c_str());
+  if (step > 0) std::printf("resuming after step %ld\n", static_cast<long>(step));
+  for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, interrupt);
+  const Tensor offsets = arange(context + 1, {}, device);
+  const int64_t batches = (training.numel() - 1) / (batch * context);
+  if (args.is_set("in-order") && batches == 0)
+    throw std::runtime_error(corpus.name + " is too short for one batch in order");
+  const support::Stopwatch clock;
+  while (step < steps && !interrupted) {
+    const Tensor first = args.is_set("in-order") ? (arange(batch, {}, device) + step % batches * batch) * context
+                                                 : randint(0, training.numel() - context, {batch}, DType::i64, device);
+    const Tensor windows = reshape(index_select(training, 0, flatten(unsqueeze(first, 1) + offsets)), {batch, -1});
+    const amp::StepReport report = precision.step(
+        adam, [&] { return loss_on(model, slice(windows, 1, 0, -1), slice(windows, 1, 1), Reduction::mean); },
+        {.clip_norm = 1});
+    if (++step % log_every == 0 || step == steps) {
+      std::printf("step %ld/%ld  loss %.6f  %.2f s\n", static_cast<long>(step), static_cast<long>(steps), report.loss(),
+                  clock.seconds());
+    }
+    if (!checkpoint.empty() && step % save_every == 0 && step < steps) io::save_checkpoint(checkpoint, parts());
+  }
+  const double seconds = clock.seconds();
+
+  for (int n = 1; interrupted && checkpoint.empty(); ++n) {
+    if (const std::string name = "gpt-" + std::to_string(n) + ".safetensors"; !std::filesystem::exists(name))
+      checkpoint = name;
+  }
+  if (!checkpoint.empty()) {
+    io::save_checkpoint(checkpoint, parts());
+    std::printf("saved step %ld: go on with --resume %s\n", static_cast<long>(step), checkpoint.c_str());
+  }
+  for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, SIG_DFL);
+  if (interrupted) std::raise(interrupted);
+
+  model.eval();
+  const NoGrad no_grad;
+  const auto scope = precision.forward_context();
+  const double val_loss = validate(model, held_out, batch, context);
+  std::printf("validation loss %.4f\n", val_loss);
+  generate(args, model, corpus, prompt.to(device).to(DType::i64));
+  if (args.is_set("json")) {
+    support::print_json({{"precision", precision.name()}},
+                        {{"seconds", seconds},
+                         {"val_loss", val_loss},
+                         {"skipped_steps", static_cast<double>(step - adam.step_count())}});
+  }
+}
+
+int main(int argc, char** argv) {
+  using support::Takes;
+  return support::run(
+      argc, argv, "Trains a transformer on the bytes of a text, or fine-tunes GPT-2, and then generates. Ctrl-C saves.",
+      support::training_flags(
+          "fp32", {{"text", "", "any file, gzipped or not (default: The Devil's Dictionary)"},
+                   {"tokens", "", "instead of a text, an npy file of token ids"},
+                   {"gpt2", "", "start from this model.safetensors; the defaults become 40 steps, batch 4, rate 3e-5"},
+                   {"steps", "2000", "training steps in all"},
+                   {"batch", "12", "windows in a step"},
+                   {"context", "64", "tokens in a window"},
+                   {"layers", "4", "blocks of a new model"},
+                   {"heads", "4", "its attention heads"},
+                   {"width", "128", "its width"},
+                   {"dropout", "0", "the rate of dropout"},
+                   {"lr", "1e-3", "the learning rate, after a warm-up of a twentieth of the steps"},
+                   {"in-order", "", "take the windows one after another, not at random", Takes::nothing},
+                   {"log-every", "100", "steps between lines of output"},
+                   {"checkpoint", "", "save the run to this file"},
+                   {"save-every", "500", "steps between saves"},
+                   {"resume", "", "go on from this checkpoint, or from that of --checkpoint", Takes::maybe_value},
+                   {"prompt", "", "the text to continue, or with --tokens an npy file"},
+                   {"generate", "400", "tokens to generate"},
+                   {"temperature", "0.8", "0 always takes the likeliest token"},
+                   {"output", "", "write the ids of the prompt and what follows to this npy file"},
+                   {"logits", "", "write the logits of the prompt to this npy file"}}),
+      train);
+}

@@ -1,0 +1,137 @@
+// Layer, RMS and batch norm: y = u weight + bias, where u = (x - mean) / deviation along a row.
+#include "../../normalize.h"
+
+#include "row_math.h"
+
+namespace mantissa::detail::cpu::MANTISSA_SIMD {
+namespace {
+
+/// One thread's room for a row of each operand.
+template <class S>
+class NormRows {
+ public:
+  explicit NormRows(const Normalization& p) : p_(p) {}
+
+  /// The variance takes a second pass, over the differences: mean(x^2) - mean(x)^2 would cancel.
+  void forward(int64_t row) const {
+    S* x = x_.read(row * n_, n_, room(0), S{0});
+    const S mean = p_.centres ? row_sum<S>(n_, [&](int64_t i) { return V::load(x + i); }) / static_cast<S>(n_) : 0;
+    pad(x, mean);
+    auto centred = [&, centre = V::all(mean)](int64_t i) { return V::load(x + i) - centre; };
+    const S variance = row_sum<S>(n_, [&](int64_t i) { return centred(i) * centred(i); }) / static_cast<S>(n_);
+    statistics_[row] = mean;
+    statistics_[p_.rows + row] = variance;
+
+    const V gain = V::all(p_.inverse_deviation(variance));
+    const auto weight = weight_.in_row(row);
+    const auto bias = bias_.in_row(row);
+    write(row, [&](int64_t i) { return centred(i) * gain * weight(i) + bias(i); });
+  }
+
+  /// With h = g weight: dx = (h - mean(h) - u mean(h u)) / deviation. The weight's gradient sums g u, and the bias's g.
+  void backward(int64_t row, S* column_sums) const {
+    S* x = x_.read(row * n_, n_, room(0), S{0});
+    pad(x, statistics_[row]);
+    const S* g = g_.read(row * n_, n_, room(1), S{0});
+    const V gain = V::all(p_.inverse_deviation(statistics_[p_.rows + row]));
+    auto u = [&, mean = V::all(statistics_[row])](int64_t i) { return (V::load(x + i) - mean) * gain; };
+
+    if (column_sums) {
+      S* second = column_sums + padded_;
+      fill_row(column_sums, n_, [&](int64_t i) { return V::load(column_sums + i) + V::load(g + i) * u(i); });
+      fill_row(second, n_, [&](int64_t i) { return V::load(second + i) + V::load(g + i); });
+    }
+    // A row's own weight is applied last, so that these sums are its gradients too.
+    const auto weight = weight_.in_row(row);
+    auto h = [&](int64_t i) { return p_.per_row ? V::load(g + i) : V::load(g + i) * weight(i); };
+    const S along = row_sum<S>(n_, [&](int64_t i) { return h(i) * u(i); });
+    const S total = p_.centres ? row_sum<S>(n_, h) : 0;
+    if (p_.per_row && p_.sums) {
+      static_cast<S*>(p_.sums)[row] = along;
+      static_cast<S*>(p_.sums)[p_.rows + row] = total;
+    }
+    if (!out_.data) return;
+    write(row,
+          [&, mean_h = V::all(total / static_cast<S>(n_)), mean_hu = V::all(along / static_cast<S>(n_)),
+           last = p_.per_row ? gain * weight(0) : gain](int64_t i) { return (h(i) - mean_h - u(i) * mean_hu) * last; });
+  }
+
+  void backward_part(int64_t part) const {
+    const int64_t each = ceil_div(p_.rows, p_.parts);
+    const Scratch sums(2 * padded_ * sizeof(S));
+    std::memset(sums.as<S>(), 0, 2 * padded_ * sizeof(S));
+    for (int64_t row = part * each; row < smaller(p_.rows, (part + 1) * each); ++row) backward(row, sums.as<S>());
+    for (const int i : {0, 1})
+      std::memcpy(static_cast<S*>(p_.sums) + (2 * part + i) * n_, sums.as<S>() + i * padded_, n_ * sizeof(S));
+  }
+
+ private:
+  using V = Vec<S>;
+
+  /// A weight or a bias in the compute type, or a constant that stands in for an absent one.
+  class Parameter {
+   public:
+    struct Row {
+      const S* values;
+      V constant;
+      MANTISSA_SHARED V operator()(int64_t i) const { return values ? V::load(values + i) : constant; }
+    };
+
+    Parameter(const Normalization& p, const Layout& layout, S otherwise)
+        : size_(!layout.data ? 0
+                : p.per_row  ? p.rows
+                             : p.n),
+          per_row_(p.per_row),
+          otherwise_(otherwise) {
+      if (size_ > 0) Stream{layout}.load(0, size_, values_.as<S>(), S{0});
+    }
+    Row in_row(int64_t row) const {
+      if (size_ == 0) return {nullptr, V::all(otherwise_)};
+      return {per_row_ ? nullptr : values_.as<S>(), V::all(values_.as<S>()[per_row_ ? row : 0])};
+    }
+
+   private:
+    int64_t size_;
+    bool per_row_;
+    S otherwise_;
+    Scratch values_{round_up(size_, lanes<S>) * sizeof(S)};
+  };
+
+  S* room(int i) const { return scratch_.as<S>() + i * padded_; }
+  /// Lanes past the end of a row hold the mean, and so add nothing to any sum.
+  void pad(S* x, S mean) const {
+    for (int64_t i = n_; i < padded_; ++i) x[i] = mean;
+  }
+  template <class Value>
+  MANTISSA_SHARED void write(int64_t row, const Value& value) const {
+    S* y = out_.place(row * n_, n_, room(0));
+    fill_row(y, n_, value);
+    out_.write(row * n_, n_, y, room(0));
+  }
+
+  const Normalization& p_;
+  int64_t n_ = p_.n;
+  int64_t padded_ = round_up(n_, lanes<S>);
+  S* statistics_ = static_cast<S*>(p_.statistics);
+  Stream x_{p_.x}, g_{p_.g}, out_{p_.out};
+  Parameter weight_{p_, p_.weight, 1}, bias_{p_, p_.bias, 0};
+  Scratch scratch_{2 * padded_ * sizeof(S)};
+};
+
+}  // namespace
+
+void run_normalize(const Call& call) {
+  const Normalization p(call);
+  const bool in_parts = p.sums && !p.per_row;
+  const int64_t tasks = in_parts ? p.parts : p.rows;
+  parallel_for(tasks, p.rows * (2 * p.n + 128) / tasks, [&](int64_t begin, int64_t end) {
+    with_float_type(call.compute, [&]<class S>(S) {
+      const NormRows<S> rows(p);
+      for (int64_t i = begin; i < end; ++i) {
+        in_parts ? rows.backward_part(i) : call.variant == 1 ? rows.backward(i, nullptr) : rows.forward(i);
+      }
+    });
+  });
+}
+
+}  // namespace mantissa::detail::cpu::MANTISSA_SIMD
