@@ -82,7 +82,7 @@ Q := $(if $(V),,@)
 
 SIMD_UNIT := $(call units,$(wildcard src/tensor/cpu/simd/*.cpp))
 CUDA_SOURCES := $(filter-out %/absent.cpp,$(wildcard src/cuda/*.cu src/cuda/*.cpp))
-UNITS := $(call units,$(filter-out src/cuda/%,$(wildcard src/*/*.cpp src/tensor/cpu/*.cpp))) \
+UNITS := $(call units,$(filter-out src/cuda/%,$(wildcard src/*/*.cpp src/tensor/cpu/*.cpp src/tensor/program/*.cpp))) \
   $(if $(filter 0,$(CUDA)),src/cuda/absent.cpp,$(call units,$(CUDA_SOURCES)))
 SIMD_OBJECTS := $(ISAS:%=$(BUILD)/obj/simd.%.o)
 OBJECTS := $(SIMD_OBJECTS) $(call objects,$(UNITS))

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
+#include <fstream>
 #include <map>
 
 #include "peak.h"
@@ -16,6 +17,23 @@ namespace {
 
 using Sizes = std::map<std::string, std::int64_t>;
 using Step = std::function<void()>;
+
+struct Setting {
+  std::string mode;
+  Sizes sizes;
+  Device device;
+  bool compiled = false;
+};
+
+/// The most memory that this process has had resident, where the system says.
+double peak_megabytes() {
+  std::ifstream status("/proc/self/status");
+  double kibibytes = 0;
+  for (std::string word; status >> word;) {
+    if (word == "VmHWM:") status >> kibibytes;
+  }
+  return kibibytes * 1024 / 1e6;
+}
 
 /// A GPU is waited for after each step, here and in the peers.
 double median_ms(const Step& step, Device device, double seconds) {
@@ -34,42 +52,49 @@ double median_ms(const Step& step, Device device, double seconds) {
   return times[times.size() / 2];
 }
 
-Step gemm(const std::string& precision, const Sizes& sizes, Device device) {
+Step gemm(const Setting& setting) {
+  const auto& [mode, sizes, device, compiled] = setting;
   const std::map<std::string, DType> dtypes = {
       {"fp64", DType::f64}, {"fp32", DType::f32}, {"bf16", DType::bf16}, {"fp16", DType::f16}};
   const std::int64_t n = sizes.at("n");
-  return [a = randn({n, n}, dtypes.at(precision), device), b = randn({n, n}, dtypes.at(precision), device)] {
-    matmul(a, b);
-  };
+  const Tensor a = randn({n, n}, dtypes.at(mode), device);
+  const Tensor b = randn({n, n}, dtypes.at(mode), device);
+  return [a, b] { matmul(a, b); };
 }
 
-Step training(nn::Sequential model, const Tensor& inputs, std::int64_t labels, const std::string& mode,
-              const Sizes& sizes, Device device) {
+Step training(nn::Sequential model, const Tensor& inputs, std::int64_t labels, const Setting& setting) {
+  const auto& [mode, sizes, device, compiled] = setting;
   model.to(device);
   amp::Precision precision(mode);
   precision.setup(model);
   const auto adam = std::make_shared<optim::AdamW>(model.parameters(), optim::AdamWOptions{.lr = 1e-4});
   const Tensor x = inputs.to(device);
   const Tensor y = randint(0, sizes.at("classes"), {labels}, DType::i64, device);
+  if (compiled) {
+    auto loss = [model](const Tensor& in, const Tensor& target) { return cross_entropy(model(in), target); };
+    return [adam, x, y, step = precision.compile(*adam, loss)] { step(x, y); };
+  }
   return [=]() mutable { precision.step(*adam, [&] { return cross_entropy(model(x), y); }); };
 }
 
 template <class Activation>
-Step perceptron(const std::string& mode, const Sizes& sizes, Device device) {
+Step perceptron(const Setting& setting) {
+  const auto& [mode, sizes, device, compiled] = setting;
   const std::int64_t width = sizes.at("width");
   const nn::Sequential model(nn::Linear(sizes.at("inputs"), width), Activation(), nn::Linear(width, width),
                              Activation(), nn::Linear(width, sizes.at("classes")));
-  return training(model, randn({sizes.at("batch"), sizes.at("inputs")}), sizes.at("batch"), mode, sizes, device);
+  return training(model, randn({sizes.at("batch"), sizes.at("inputs")}), sizes.at("batch"), setting);
 }
 
-Step cnn(const std::string& mode, const Sizes& sizes, Device device) {
+Step cnn(const Setting& setting) {
+  const auto& [mode, sizes, device, compiled] = setting;
   const std::int64_t c = sizes.at("channels");
   const std::int64_t side = sizes.at("side");
   const nn::Sequential model(nn::Conv2d(1, c, 3, {.padding = 1}), nn::ReLU(), nn::MaxPool2d(2),
                              nn::Conv2d(c, 2 * c, 3, {.padding = 1}), nn::ReLU(), nn::MaxPool2d(2), nn::Flatten(),
                              nn::Linear(2 * c * (side / 4) * (side / 4), sizes.at("width")), nn::ReLU(),
                              nn::Linear(sizes.at("width"), sizes.at("classes")));
-  return training(model, randn({sizes.at("batch"), 1, side, side}), sizes.at("batch"), mode, sizes, device);
+  return training(model, randn({sizes.at("batch"), 1, side, side}), sizes.at("batch"), setting);
 }
 
 struct Block : nn::Module {
@@ -101,17 +126,18 @@ struct Embed : nn::Module {
 
 Tensor merge_batch(const Tensor& x) { return flatten(x, 0, 1); }
 
-Step gpt(const std::string& mode, const Sizes& sizes, Device device) {
+Step gpt(const Setting& setting) {
+  const auto& [mode, sizes, device, compiled] = setting;
   nn::Sequential model{Embed(sizes)};
   for (std::int64_t i = 0; i < sizes.at("layers"); ++i) model.push_back(Block(sizes));
   model.push_back(nn::Sequential(nn::LayerNorm(sizes.at("width")), nn::Linear(sizes.at("width"), sizes.at("classes")),
                                  nn::Activation<merge_batch>()));
   const Tensor tokens = randint(0, sizes.at("classes"), {sizes.at("batch"), sizes.at("context")});
-  return training(model, tokens, tokens.numel(), mode, sizes, device);
+  return training(model, tokens, tokens.numel(), setting);
 }
 
 struct Workload {
-  Step (*make)(const std::string& precision, const Sizes& sizes, Device device);
+  Step (*make)(const Setting& setting);
   Sizes sizes;
 };
 
@@ -127,12 +153,15 @@ int run(const std::vector<std::string>& args) {
   const std::string& precision = args.at(1);
   double seconds = 1.5;
   Device device;
+  bool compiled = false;
   for (std::size_t i = 2; i < args.size(); i += 2) {
     const std::string& value = args.at(i + 1);
     if (args[i] == "--threads") {
       set_num_threads(std::stoi(value));
     } else if (args[i] == "--device") {
       device = Device::parse(value);
+    } else if (args[i] == "--step" && (value == "eager" || value == "compiled")) {
+      compiled = value == "compiled";
     } else if (args[i] == "--seconds") {
       seconds = std::stod(value);
     } else if (args[i] == "--size") {
@@ -145,9 +174,10 @@ int run(const std::vector<std::string>& args) {
 
   const double result =
       name == "peak" ? peak_gflops(precision)
-                     : median_ms(workloads.at(name).make(precision, workloads.at(name).sizes, device), device, seconds);
-  std::printf("{\"isa\": \"%s\", \"threads\": %d, \"%s\": %.5f}\n", cpu_isa().c_str(), get_num_threads(),
-              name == "peak" ? "gflops" : "ms", result);
+                     : median_ms(workloads.at(name).make({precision, workloads.at(name).sizes, device, compiled}),
+                                 device, seconds);
+  std::printf("{\"isa\": \"%s\", \"threads\": %d, \"%s\": %.5f, \"peak_mb\": %.1f}\n", cpu_isa().c_str(),
+              get_num_threads(), name == "peak" ? "gflops" : "ms", result, peak_megabytes());
   return 0;
 }
 
@@ -160,7 +190,8 @@ int main(int argc, char** argv) {
     std::fprintf(stderr, "bench: %s\n", error.what());
   } catch (const std::exception&) {
     std::fputs(
-        "usage: bench peak|gemm|tiny|mlp|cnn|gpt MODE [--size NAME=N]... [--device D] [--threads N] [--seconds S]\n",
+        "usage: bench peak|gemm|tiny|mlp|cnn|gpt MODE [--step eager|compiled] [--size NAME=N]... [--device D] "
+        "[--threads N] [--seconds S]\n",
         stderr);
   }
   return 2;

@@ -17,9 +17,12 @@ ROWS = [
     *(("gemm", precision) for precision in ("fp64", "fp32", "bf16", "fp16")),
     ("tiny", "fp32"),
     *(("mlp", precision) for precision in ("fp32", "bf16", "fp16")),
+    *(("cnn", precision) for precision in ("fp32", "bf16")),
+    *(("gpt", precision) for precision in ("fp32", "bf16", "fp16")),
 ]
 # Each peer's label, its environment's folder, and its name in peers.py.
 PEERS = [("PyTorch MKL", "mkl", "torch"), ("PyTorch OpenBLAS", "openblas", "torch"), ("JAX", "jax", "jax")]
+STEPS = ["eager", "compiled"]
 HOPELESS = 5  # a peer this many times slower than the fastest is not timed again
 
 
@@ -27,19 +30,23 @@ HOPELESS = 5  # a peer this many times slower than the fastest is not timed agai
 class Row:
     workload: str
     precision: str
-    ms: float = float("inf")
+    ms: dict[str, float] = field(default_factory=dict)  # eager, and for a training step compiled
+    megabytes: dict[str, float] = field(default_factory=dict)
     peak_gflops: float = 0
     peers: dict[str, float] = field(default_factory=dict)
 
     def cells(self) -> list[str]:
-        cells = [f"{self.workload} {self.precision}", show_time(self.ms), "", "", "", ""]
+        ours = min(self.ms.values())
+        times = [show_time(self.ms[step]) if step in self.ms else "" for step in STEPS]
+        detail = " / ".join(f"{size:.0f}" for size in self.megabytes.values()) + " MB"
         if self.workload == "gemm":
-            gflops = 2 * GEMM_SIZE**3 / self.ms / 1e6
-            cells[2] = f"{gflops:.0f}" + (f" ({gflops / self.peak_gflops:.0%} of peak)" if self.peak_gflops else "")
+            gflops = 2 * GEMM_SIZE**3 / ours / 1e6
+            detail = f"{gflops:.0f} GFLOP/s" + (f", {gflops / self.peak_gflops:.0%}" if self.peak_gflops else "")
+        peer = ["", "", ""]
         if self.peers:
-            name = min(self.peers, key=lambda peer: self.peers[peer])
-            cells[3:] = [name, show_time(self.peers[name]), f"{self.peers[name] / self.ms:.2f} x"]
-        return cells
+            name = min(self.peers, key=lambda label: self.peers[label])
+            peer = [name, show_time(self.peers[name]), f"{self.peers[name] / ours:.2f} x"]
+        return [f"{self.workload} {self.precision}", *times, detail, *peer]
 
 
 def show_time(ms: float) -> str:
@@ -73,7 +80,10 @@ def time_row(row: Row, peers: list[tuple[str, str, str]], args: argparse.Namespa
     for _ in range(args.rounds):
         if row.workload == "gemm" and args.device == "cpu":
             row.peak_gflops = max(row.peak_gflops, measure([args.bench, "peak", *common])["gflops"])
-        row.ms = min(row.ms, measure([args.bench, row.workload, *common])["ms"])
+        for step in STEPS[:1] if row.workload == "gemm" else STEPS:
+            result = measure([args.bench, row.workload, *common, "--step", step])
+            row.ms[step] = min(result["ms"], row.ms.get(step, result["ms"]))
+            row.megabytes[step] = result["peak_mb"]
         for label, python, name in peers:
             if row.peers.get(label, 0) <= HOPELESS * min(row.peers.values(), default=0):
                 ms = measure([python, script, name, row.workload, *common])["ms"]
@@ -98,9 +108,9 @@ def main() -> None:
             "No peers are installed.",
             "`make peers` gets them." if args.device == "cpu" else "They need PyTorch with CUDA.",
         )
-    layout = "| {:<10} | {:>9} | {:>18} | {:<16} | {:>9} | {:>8} |"
-    print("\n" + layout.format("row", "Mantissa", "GFLOP/s", "fastest peer", "its time", "speed-up"))
-    print("|---|---:|---:|---|---:|---:|")
+    layout = "| {:<10} | {:>9} | {:>9} | {:>24} | {:<16} | {:>9} | {:>8} |"
+    print("\n" + layout.format("row", *STEPS, "share of peak, or memory", "fastest peer", "its time", "speed-up"))
+    print("|---|---:|---:|---:|---|---:|---:|")
     for workload, precision in ROWS:
         if args.only in f"{workload} {precision}":
             row = Row(workload, precision)
@@ -108,7 +118,7 @@ def main() -> None:
                 time_row(row, peers, args)
                 print(layout.format(*row.cells()), flush=True)
             except NotImplementedError:
-                print(layout.format(f"{workload} {precision}", "skipped", "the GPU lacks it", "", "", ""))
+                print(layout.format(f"{workload} {precision}", "skipped", "", "the GPU lacks it", "", "", ""))
 
 
 if __name__ == "__main__":

@@ -64,6 +64,9 @@ static void train(const support::Arguments& args) {
   const std::int64_t batches = (x.size(0) + batch_size - 1) / batch_size;
   optim::Adam adam(model.parameters(), {.lr = 1e-3});
   adam.set_schedule(optim::cosine(epochs * batches));
+  const auto step = support::training_step(args, precision, adam, [&](const Tensor& batch) {
+    return cross_entropy(model(index_select(x, 0, batch)), index_select(y, 0, batch));
+  });
 
   std::printf("%s, %s, on %s\n", generated ? "GENERATED data (not Fashion-MNIST)" : "Fashion-MNIST",
               precision.name().c_str(), support::describe(device).c_str());
@@ -74,11 +77,7 @@ static void train(const support::Arguments& args) {
     {
       support::Progress progress(label, batches);
       std::int64_t done = 0;
-      for (const Tensor& batch : split(randperm(x.size(0), device), batch_size)) {
-        const amp::StepReport report = precision.step(
-            adam, [&] { return cross_entropy(model(index_select(x, 0, batch)), index_select(y, 0, batch)); });
-        progress.show(++done, report);
-      }
+      for (const Tensor& batch : split(randperm(x.size(0), device), batch_size)) progress.show(++done, step(batch));
     }
     test_accuracy = accuracy(model, precision, test_x, test_y);
     std::printf("%s  test accuracy %.2f%%  %.1f s\n", label.c_str(), 100 * test_accuracy, clock.seconds());

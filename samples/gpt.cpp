@@ -159,14 +159,16 @@ static void train(const Arguments& given) {
   const int64_t batches = (training.numel() - 1) / (batch * context);
   if (args.is_set("in-order") && batches == 0)
     throw std::runtime_error(corpus.name + " is too short for one batch in order");
+  auto loss = [&](const Tensor& inputs, const Tensor& targets) {
+    return loss_on(model, inputs, targets, Reduction::mean);
+  };
+  const auto learn = support::training_step(args, precision, adam, loss, {.clip_norm = 1});
   const support::Stopwatch clock;
   while (step < steps && !interrupted) {
     const Tensor first = args.is_set("in-order") ? (arange(batch, {}, device) + step % batches * batch) * context
                                                  : randint(0, training.numel() - context, {batch}, DType::i64, device);
     const Tensor windows = reshape(index_select(training, 0, flatten(unsqueeze(first, 1) + offsets)), {batch, -1});
-    const amp::StepReport report = precision.step(
-        adam, [&] { return loss_on(model, slice(windows, 1, 0, -1), slice(windows, 1, 1), Reduction::mean); },
-        {.clip_norm = 1});
+    const amp::StepReport report = learn(slice(windows, 1, 0, -1), slice(windows, 1, 1));
     if (++step % log_every == 0 || step == steps) {
       std::printf("step %ld/%ld  loss %.6f  %.2f s\n", static_cast<long>(step), static_cast<long>(steps), report.loss(),
                   clock.seconds());

@@ -26,16 +26,17 @@ static double train(const support::Arguments& args, const char* label, amp::Prec
 
   constexpr int steps = 600;
   adam.set_schedule(optim::cosine(steps));
+  Tensor output;
+  const auto learn = support::training_step(args, precision, adam, [&] {
+    output = model(x);
+    output.retain_grad();  // to see what reaches the network
+    return mse_loss(metres(output), displacement(x));
+  });
   double vanished = 0;
   {
     support::Progress progress(label, steps);
     for (int step = 0; step < steps; ++step) {
-      Tensor output;
-      progress.show(step, precision.step(adam, [&] {
-        output = model(x);
-        output.retain_grad();  // to see what reaches the network
-        return mse_loss(metres(output), displacement(x));
-      }));
+      progress.show(step, learn());
       if (step == 0) vanished = mean(output.grad() == 0).item();
     }
   }

@@ -45,17 +45,19 @@ static void solve(const support::Arguments& args, const std::string& mode) {
   adam.set_schedule(optim::cosine(adam_steps));
   optim::LBFGS lbfgs(net.parameters(),
                      {.max_iter = 100, .max_eval = 1000, .tolerance_grad = 1e-9, .tolerance_change = 0});
+  const auto adam_step = support::training_step(args, precision, adam, residual);
+  const auto lbfgs_step = support::training_step(args, precision, lbfgs, residual);
   double after_adam = 0;
   std::int64_t iterations = 0;
   {
     support::Progress progress(precision.name() + " Adam", adam_steps);
-    for (int step = 1; step <= adam_steps; ++step) progress.show(step, precision.step(adam, residual));
+    for (int step = 1; step <= adam_steps; ++step) progress.show(step, adam_step());
     after_adam = relative_error();
   }
   {
     support::Progress progress(precision.name() + " LBFGS", rounds);
     for (int round = 1; round <= rounds; ++round) {
-      progress.show(round, precision.step(lbfgs, residual));
+      progress.show(round, lbfgs_step());
       iterations += lbfgs.result().iterations;
       if (lbfgs.result().reason != optim::StopReason::budget_spent) break;
     }

@@ -4,6 +4,7 @@
 #include "amp/autocast.h"
 #include "amp/precision.h"
 #include "amp/scaler.h"
+#include "autograd/compile.h"
 #include "autograd/creation.h"
 #include "autograd/grad.h"
 #include "autograd/model_ops.h"

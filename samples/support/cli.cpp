@@ -31,6 +31,7 @@ std::vector<Flag> training_flags(const std::string& default_precision, const std
       {"precision", default_precision, "fp64, fp32, tf32, fp16-mixed, bf16-mixed, fp16-true, bf16-true or fp8-mixed"},
       {"device", "cpu", "cpu, cuda or cuda:N"},
       {"seed", "0", "seeds the random numbers"},
+      {"compile", "", "record the training step once, and replay it", Takes::nothing},
       {"json", "", "end with the result as one line of JSON", Takes::nothing}};
   flags.insert(flags.end(), own.begin(), own.end());
   return flags;

@@ -6,7 +6,7 @@
 #include "../autograd/ops.h"
 #include "../optim/checks.h"
 #include "../tensor/kernels.h"
-#include "../tensor/thread_state.h"
+#include "../tensor/program/recorder.h"
 
 namespace mantissa::detail {
 
@@ -32,13 +32,15 @@ class Fp8State::Use final : public Quantizer {
 
  private:
   void report() {
+    Seen& seen = state_->seen;
     for (std::size_t role = 0; role < ranges_.size(); ++role) {
       const Tensor range = std::exchange(ranges_[role], {});
       if (!range.defined()) continue;  // an earlier backward has reported it
-      Tensor& saturated = state_->saturated_;
-      saturated = saturated.defined() ? saturated + range[1] : range[1];
-      if (!layer_ || state_->evaluations_ > 1) continue;
-      Tensor& amax = layer_->pending[role];
+      seen.saturated = seen.saturated.defined() ? seen.saturated + range[1] : range[1];
+      if (!layer_ || seen.evaluations > 1) continue;
+      auto known = std::ranges::find(seen.amaxes, layer_, [](const auto& each) { return each.first; });
+      if (known == seen.amaxes.end()) known = seen.amaxes.insert(known, {layer_, {}});
+      Tensor& amax = known->second[role];
       amax = amax.defined() ? maximum(amax, range[0]) : range[0];
     }
   }
@@ -87,6 +89,13 @@ Fp8State::Layer* Fp8State::layer_of(const Tensor& weight) {
 
 void Fp8State::refresh(Layer& layer, const Tensor& weight) const {
   const std::uint64_t loads = weight_state(weight).loads;
+  const Unrecorded at_once;
+  if (Recorder* recording = at_once.previous()) {
+    recording->guard(&layer, [weak = std::weak_ptr(Access::state(weight)), loads] {
+      const std::shared_ptr<TensorState> state = weak.lock();
+      return state && state->weight->loads == loads;
+    });
+  }
   if (!layer.history.defined() || layer.loads.value_or(loads) != loads) {  // other weights need other scales
     layer.history = zeros({3, options_.history}, DType::f32);
     layer.scale = ones({3}, DType::f32);
@@ -98,7 +107,7 @@ void Fp8State::refresh(Layer& layer, const Tensor& weight) const {
 
 std::shared_ptr<Quantizer> Fp8State::quantizer(const Tensor& weight) {
   const std::lock_guard lock(mutex_);
-  used_ = true;
+  seen.any_product = true;
   return std::make_shared<Use>(shared_from_this(), layer_of(weight));
 }
 
@@ -109,42 +118,43 @@ Tensor Fp8State::scale_for(const Tensor& amax, const Operand& limit, const Opera
 }
 
 Tensor Fp8State::choose_scale(Layer* layer, Role role, const Array& values) {
-  const std::size_t place = evaluations_ > 0 ? next_repeat_++ : SIZE_MAX;
-  if (place < repeats_.size() && repeats_[place].layer == layer && repeats_[place].role == role)
-    return repeats_[place].scale;
+  const bool repeats = seen.evaluations > 0;
+  const std::size_t place = repeats ? seen.next_repeat++ : SIZE_MAX;
+  if (place < seen.repeats.size() && seen.repeats[place].layer == layer && seen.repeats[place].role == role) {
+    return seen.repeats[place].scale;
+  }
 
   // Scales that must serve a whole line search are made for this step, and leave the operands room to grow.
   constexpr double headroom = 16;
-  const double limit = finfo(format(role)).max / (evaluations_ > 0 ? headroom : 1);
-  auto current = [&](const Operand& otherwise) { return scale_for(wrap(quantize(values))[0], limit, otherwise); };
+  const double limit = finfo(format(role)).max / (repeats ? headroom : 1);
+  auto current = [&](const Operand& otherwise, const Array* skip) {
+    return scale_for(wrap(quantize(values, nullptr, nullptr, skip))[0], limit, otherwise);
+  };
   Tensor scale;
-  if (!layer || !layer->history.defined() || evaluations_ > 0) {
-    scale = current(1.0);
-  } else {
+  if (!layer || !layer->history.defined() || repeats) {
+    scale = current(1.0, nullptr);
+  } else {  // once there is a history, the kernel skips its pass and gives an amax of 0, which keeps the delayed scale
     const auto row = static_cast<std::int64_t>(role);
-    const Tensor delayed = layer->scale[row];
-    const Tensor has_history = any(layer->history[row]);
-    // Only the CPU can be asked for free whether the pass for the current amax is needed.
-    scale = !values.device().is_cuda() && has_history.item() != 0 ? clone(delayed)
-                                                                  : where(has_history, delayed, current(delayed));
+    scale = current(layer->scale[row], &array_of(any(layer->history[row])));
   }
-  if (place == repeats_.size()) repeats_.push_back({layer, role, scale});
+  if (place == seen.repeats.size()) seen.repeats.push_back({layer, role, scale});
   return scale;
 }
 
 void Fp8State::repeat_scales() {
-  ++evaluations_;
-  next_repeat_ = 0;
+  ++seen.evaluations;
+  seen.next_repeat = 0;
 }
 
 void Fp8State::commit(const Tensor& apply) {
   Tensor limits;
-  for (auto& [name, layer] : layers_) {
-    if (!layer.pending[0].defined()) continue;  // all three come together
+  for (const auto& [owner, amaxes] : seen.amaxes) {
+    const Layer& layer = *owner;
+    if (!layer.history.defined()) continue;  // it has been reset since
     const double forward = finfo(format(Role::input)).max;
     if (!limits.defined())
       limits = tensor({forward, forward, finfo(format(Role::gradient)).max}, {3}, DType::f64, apply.device());
-    const Tensor amax = stack({layer.pending.begin(), layer.pending.end()}).to(DType::f32);
+    const Tensor amax = stack({amaxes.begin(), amaxes.end()}).to(DType::f32);
     const Tensor recorded = apply && isfinite(amax);
     const Tensor rolled = concat({unsqueeze(amax, 1), slice(layer.history, 1, 0, options_.history - 1)}, 1);
     const Tensor chosen = options_.amax == amp::AmaxRule::max ? max(rolled, 1) : amax;
@@ -156,16 +166,13 @@ void Fp8State::commit(const Tensor& apply) {
 
 void Fp8State::forget_pending() {
   const std::lock_guard lock(mutex_);
-  for (auto& [name, layer] : layers_) layer.pending = {};
-  saturated_ = {};
+  seen.amaxes.clear();
+  seen.saturated = {};
 }
 
 void Fp8State::discard() {
-  forget_pending();
   const std::lock_guard lock(mutex_);
-  used_ = false;
-  evaluations_ = 0;
-  repeats_.clear();
+  seen = {};
 }
 
 StateDict Fp8State::state_dict() const {
@@ -207,6 +214,7 @@ std::function<void()> Fp8State::prepare_load(const StateDict& state) {
   }
   return [this, loaded] {
     const std::lock_guard lock(mutex_);
+    seen = {};
     for (auto& [name, layer] : layers_) layer = {};
     for (const auto& [name, layer] : loaded) layers_[name] = layer;
   };

@@ -19,20 +19,39 @@ class Fp8State : public std::enable_shared_from_this<Fp8State> {
   void unbind_all();
   std::shared_ptr<Quantizer> quantizer(const Tensor& weight);
 
-  /// While this is on, each layer that backward passes through leaves its amaxes pending. Evaluation leaves none.
-  bool collecting = false;
-  /// Records the pending amaxes and updates the scales, if `apply` holds.
-  void commit(const Tensor& apply);
-  /// How many values have saturated since the last call, if any product has run.
-  Tensor take_saturated() { return std::exchange(saturated_, {}); }
-  void forget_pending();
-  /// Forgets that, and all else about the step.
-  void discard();
-  /// Whether any FP8 product has run since the last commit or discard.
-  bool was_used() const { return used_; }
+  /// One weight's state, with a row for each Role.
+  struct Layer {
+    Tensor history;                           // f32 [3, length], the newest first; zeros are empty
+    Tensor scale;                             // f32 [3]
+    std::optional<std::uint64_t> loads = {};  // how often the weight had been loaded when this state last fitted it
+  };
 
-  /// Starts one of a step's several evaluations. Each operand gets the scale that the one in its place got in the
-  /// first.
+  /// What the current step has seen.
+  struct Seen {
+    struct Repeat {
+      const Layer* layer;
+      Role role;
+      Tensor scale;
+    };
+
+    bool any_product = false;
+    std::vector<std::pair<Layer*, std::array<Tensor, 3>>> amaxes = {};
+    Tensor saturated = {};  ///< the count, if any product has run
+    // In a step with several evaluations, each operand gets the scale that the one in its place got in the first.
+    int evaluations = 0;
+    std::size_t next_repeat = 0;
+    std::vector<Repeat> repeats = {};
+  };
+  Seen seen;
+
+  /// While this is on, each layer that backward passes through leaves its amaxes in `seen`. Evaluation leaves none.
+  bool collecting = false;
+  /// Records those amaxes and updates the scales, if `apply` holds.
+  void commit(const Tensor& apply);
+  /// Forgets the amaxes, or all about the step.
+  void forget_pending();
+  void discard();
+  /// Starts one of a step's several evaluations.
   void repeat_scales();
 
   StateDict state_dict() const;
@@ -41,14 +60,6 @@ class Fp8State : public std::enable_shared_from_this<Fp8State> {
 
  private:
   class Use;
-
-  /// One weight's state, with a row for each Role.
-  struct Layer {
-    Tensor history;                           // f32 [3, length], the newest first; zeros are empty
-    Tensor scale;                             // f32 [3]
-    std::optional<std::uint64_t> loads = {};  // how often the weight had been loaded when this state last fitted it
-    std::array<Tensor, 3> pending = {};
-  };
 
   Layer* layer_of(const Tensor& weight);
   void refresh(Layer& layer, const Tensor& weight) const;
@@ -60,17 +71,6 @@ class Fp8State : public std::enable_shared_from_this<Fp8State> {
   mutable std::mutex mutex_;  // threads may evaluate one model together
   std::map<std::string, Layer> layers_;
   std::vector<std::pair<std::string, Tensor>> weights_;
-  Tensor saturated_;
-  bool used_ = false;
-
-  struct Repeat {
-    const Layer* layer;
-    Role role;
-    Tensor scale;
-  };
-  int evaluations_ = 0;
-  std::size_t next_repeat_ = 0;
-  std::vector<Repeat> repeats_;
 };
 
 }  // namespace mantissa::detail

@@ -8,6 +8,7 @@
 #include "../optim/checks.h"
 #include "../optim/gradients.h"
 #include "../tensor/kernels.h"
+#include "../tensor/program/recorder.h"
 
 namespace mantissa::detail {
 namespace {
@@ -39,12 +40,16 @@ LossScale::LossScale(const amp::GradScalerOptions& options) : options_(options) 
   overflows_ = zeros({}, DType::i64);
 }
 
+const Tensor& LossScale::value_on(Device device) {
+  for (const Tensor* state : {&scale_, &clean_steps_, &overflows_}) convert_in_place(*state, state->dtype(), device);
+  return scale_;
+}
+
 Tensor LossScale::scaled(const Tensor& loss) {
   const Scoped policy(thread_state().policy, nullptr);
-  for (const Tensor* state : {&scale_, &clean_steps_, &overflows_})
-    convert_in_place(*state, state->dtype(), loss.device());
   const DType dtype = compute_type(loss.dtype());
-  return loss.to(dtype) * clone(scale_).to(dtype);  // a copy, because the tape keeps it and the scale moves on
+  return loss.to(dtype) *
+         clone(value_on(loss.device())).to(dtype);  // a copy: the tape keeps it, and the scale moves on
 }
 
 // The norm is taken after the division: with a scale below 1, a finite scaled gradient can overflow here.
@@ -109,13 +114,17 @@ void LossScale::load_state_dict(const StateDict& state) {
   const auto overflows = static_cast<double>(count("_hysteresis_tracker"));
 
   options_ = options;
+  ++array_of(scale_).storage()->revision;  // a recorded program has the old options in it
   scale_.fill_(options.init_scale);
   clean_steps_.fill_(clean_steps);
   overflows_.fill_(overflows);
 }
 
 void SkipStreak::count(const char* op, const Verdict& verdict) {
-  if (!skips_.defined()) skips_ = zeros({}, DType::i64);
+  if (!skips_.defined()) {
+    const Unrecorded at_once;
+    skips_ = zeros({}, DType::i64);
+  }
   convert_in_place(skips_, DType::i64, verdict.apply.device());
   const Tensor skips = where(verdict.apply, 0, skips_ + 1);
   const Tensor hopeful = skips < 100;

@@ -25,6 +25,8 @@ class LossScale {
   bool back_off();
 
   const Tensor& value() const { return scale_; }
+  /// The same, after moving all the state to `device`.
+  const Tensor& value_on(Device device);
   const amp::GradScalerOptions& options() const { return options_; }
   StateDict state_dict() const;
   void load_state_dict(const StateDict& state);

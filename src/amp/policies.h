@@ -14,6 +14,10 @@ class AutocastPolicy final : public Policy {
   explicit AutocastPolicy(amp::AutocastOptions options, std::shared_ptr<Fp8State> fp8 = {});
   DType dtype_for(const OpInfo& op, DType widest) const override;
   std::shared_ptr<Quantizer> quantizer(const Tensor& weight, DType dtype) const override;
+  bool is_like(const Policy& other) const override {
+    const auto* autocast = dynamic_cast<const AutocastPolicy*>(&other);
+    return autocast && autocast->options_ == options_ && autocast->fp8_ == fp8_;
+  }
   const amp::AutocastOptions& options() const { return options_; }
   bool has_fp8() const { return fp8_ != nullptr; }
 
@@ -25,6 +29,7 @@ class AutocastPolicy final : public Policy {
 class Tf32Policy final : public Policy {
  public:
   DType dtype_for(const OpInfo& /*op*/, DType widest) const override { return widest; }
+  bool is_like(const Policy& other) const override { return dynamic_cast<const Tf32Policy*>(&other) != nullptr; }
   ProductOp f32_products() const override { return ProductOp::tf32; }
 };
 

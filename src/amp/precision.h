@@ -1,7 +1,6 @@
 #pragma once
 
-#include <tuple>
-
+#include "../autograd/compile.h"
 #include "../autograd/grad.h"
 #include "../nn/module.h"
 #include "autocast.h"
@@ -10,22 +9,10 @@
 namespace mantissa::detail {
 struct PrecisionState;
 class Step;
+class StepProgram;
 
 /// A closure as the library takes it: from the index of a micro-batch to the loss, and then any other tensors.
 using Closure = std::function<std::vector<Tensor>(std::int64_t)>;
-
-inline std::vector<Tensor> as_tensors(Tensor loss) { return {std::move(loss)}; }
-inline std::vector<Tensor> as_tensors(std::vector<Tensor> tensors) { return tensors; }
-inline std::vector<Tensor> as_tensors(std::nullopt_t /*none*/) { return {}; }
-template <class Tuple>
-requires requires { std::tuple_size<Tuple>::value; }
-std::vector<Tensor> as_tensors(const Tuple& tuple) {
-  return std::apply([](const auto&... tensors) { return std::vector<Tensor>{tensors...}; }, tuple);
-}
-template <class T>
-std::vector<Tensor> as_tensors(const std::optional<T>& maybe) {
-  return maybe ? as_tensors(*maybe) : std::vector<Tensor>();
-}
 
 /// Applies `change` to each tensor in a value, through any nesting of containers, maps, tuples and optionals.
 template <class T, class Change>
@@ -81,12 +68,13 @@ class StepReport {
   /// How many finite values were too large for FP8 at their scales, and were held at its limit.
   std::int64_t saturated() const;
   /// The tensors that the closure returned after the loss, without their history, for each micro-batch in turn.
-  const std::vector<Tensor>& outputs() const { return outputs_; }
+  const std::vector<Tensor>& outputs() const;
 
  private:
   friend class detail::Step;
+  friend class detail::StepProgram;
   Tensor loss_, loss_finite_, applied_, scale_, grad_norm_, saturated_;
-  std::vector<Tensor> outputs_;
+  std::shared_ptr<const std::vector<Tensor>> outputs_;
 };
 
 /// Options of `Precision::step`.
@@ -161,7 +149,48 @@ class Optimizers {
 
  private:
   friend class detail::Step;
+  friend class detail::StepProgram;
   std::vector<optim::Optimizer*> list_;
+};
+
+class Precision;
+
+/// What every `CompiledStep` is, whatever its closure.
+class StepPrograms : public Programs {
+ protected:
+  StepPrograms(const Precision& precision, const Optimizers& optimizers, const StepOptions& options);
+  /// The closure takes the arguments, and the index of a micro-batch.
+  StepReport run(detail::Arguments arguments,
+                 const std::function<std::vector<Tensor>(const std::vector<Tensor>&, std::int64_t)>& closure) const;
+
+ private:
+  std::shared_ptr<detail::StepProgram> step_;
+};
+
+/// What `Precision::compile` returns. The optimizers must outlive it, and stay where they are.
+template <class Closure>
+class CompiledStep : public StepPrograms {
+ public:
+  /// Takes one training step, exactly as `Precision::step` would.
+  template <class... Given>
+  StepReport operator()(const Given&... given) const {
+    return run(detail::packed(given...),
+               [this](const std::vector<Tensor>& arguments, [[maybe_unused]] std::int64_t index) {
+                 const std::index_sequence_for<Given...> places;
+                 if constexpr (std::invocable<Closure&, const Given&...>) {
+                   return detail::call_unpacked<Given...>(closure_, arguments, places);
+                 } else {
+                   return detail::call_unpacked<Given...>(closure_, arguments, places, index);
+                 }
+               });
+  }
+
+ private:
+  friend class Precision;
+  CompiledStep(const Precision& precision, const Optimizers& optimizers, Closure closure, const StepOptions& options)
+      : StepPrograms(precision, optimizers, options), closure_(std::move(closure)) {}
+
+  mutable Closure closure_;
 };
 
 /// A precision, chosen by name, with all that training in it needs. Copies share their state.
@@ -223,6 +252,14 @@ class Precision {
         options);
   }
 
+  /// The same step as a function of the closure's tensors, which is recorded once for each shape, dtype and mode, and
+  /// then replayed. The closure's C++ code runs only while it is recorded, so pass whatever changes as a tensor.
+  /// With `micro_batches`, the closure takes the index before the tensors.
+  template <class Closure>
+  CompiledStep<Closure> compile(const Optimizers& optimizers, Closure closure, const StepOptions& options = {}) const {
+    return {*this, optimizers, std::move(closure), options};
+  }
+
   /// The first half of a step by hand: backward through the scaled loss. The gradients that it adds are unscaled.
   void backward(const Tensor& loss, const GradOptions& options = {});
   /// The second half: checks, clips, updates and adjusts the scale. It leaves clearing the gradients to you.
@@ -236,6 +273,7 @@ class Precision {
   void load_state_dict(const StateDict& state);
 
  private:
+  friend class StepPrograms;
   StepReport run(const Optimizers& optimizers, const detail::Closure& closure, const StepOptions& options);
 
   std::shared_ptr<detail::PrecisionState> state_;

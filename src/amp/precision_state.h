@@ -43,7 +43,7 @@ struct PrecisionState {
     std::vector<std::pair<std::weak_ptr<TensorState>, std::uint64_t>> tensors = {};  // each with its count of clears
   };
   std::vector<Pending> pending = {};
-  Verdict deferred = {};  // of the steps that have left the scale to a later one
+  Verdict deferred = {};  // of the steps that have left the scale to a later one; once there was one, written in place
 };
 
 /// Converts a parameter or buffer to `target`, in a mode whose weights are `usual`.

@@ -23,6 +23,7 @@ void detail::prepare_weight(const Tensor& tensor, DType target, DType usual, con
 
   WeightState& weight = weight_state(tensor);
   array_of(tensor).storage()->is_excluded = target != usual;
+  ++array_of(tensor).storage()->revision;
   weight.remainder = {};
   weight.remainder_dtype = options.weight_update == amp::WeightUpdate::kahan ? DType::bf16 : DType::f32;
   weight.rounds_at_random = options.weight_update == amp::WeightUpdate::stochastic;
@@ -78,6 +79,7 @@ void set_up(PrecisionState& state, const std::vector<Member>& members) {
 void pin(nn::Module& module, std::optional<DType> dtype) {
   if (dtype && (!is_floating(*dtype) || size_of(*dtype) < 2))
     fail("pin", "the dtype must be f64, f32, f16 or bf16, but is ", *dtype);
+  ++ModuleAccess::state(module).revision;
   ModuleAccess::state(module).policy = dtype ? std::make_shared<FixedPolicy>(*dtype) : nullptr;
 }
 

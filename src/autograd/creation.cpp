@@ -4,6 +4,7 @@
 
 #include "../tensor/generator.h"
 #include "../tensor/kernels.h"
+#include "../tensor/program/recorder.h"
 #include "op_scope.h"
 #include "ops.h"
 
@@ -23,13 +24,15 @@ void require_count(const char* op, std::size_t count, const Shape& shape) {
 template <class Value>
 Tensor tabulate(const char* op, const Shape& shape, DType dtype, Device device, const Value& value) {
   checked_numel(op, shape);
-  const Array array(shape, dtype, Device::cpu());
-  for (int64_t i = 0; i < array.numel(); ++i) {
-    const double element = value(i);
-    require_storable(op, element, dtype);
-    store_element(dtype, array.data(), i, element);
-  }
-  return wrap(transfer(array, device));
+  return wrap(from_host_code([&] {
+    const Array array(shape, dtype, Device::cpu());
+    for (int64_t i = 0; i < array.numel(); ++i) {
+      const double element = value(i);
+      require_storable(op, element, dtype);
+      store_element(dtype, array.data(), i, element);
+    }
+    return transfer(array, device);
+  }));
 }
 
 Tensor constant(const char* op, const Shape& shape, double value, std::optional<DType> wanted, Device device) {
@@ -155,6 +158,8 @@ Tensor randperm(int64_t n, Device device) {
 Tensor multinomial(const Tensor& weights, int64_t count, bool replacement) {
   const Array& array = array_of(weights, "multinomial");
   if (array.rank() == 0 || array.shape().back() == 0) fail("multinomial", "needs rows of weights, but got ", array);
+  refuse_in_recording("multinomial", "its checks, which read the weights on the host",
+                      "return the weights, and draw after the call");
   if (count < 0) fail("multinomial", "the count must not be negative, but is ", count);
   const Scoped modes(thread_state(), {.grad_enabled = false});
   const Tensor w = weights.to(DType::f64);

@@ -62,6 +62,8 @@ class Policy : public std::enable_shared_from_this<Policy> {
   virtual ~Policy() = default;
   /// The dtype for an op whose floating inputs promote to `widest`.
   virtual DType dtype_for(const OpInfo& op, DType widest) const = 0;
+  /// Whether it decides everything as `other` does.
+  virtual bool is_like(const Policy& other) const = 0;
   /// How to multiply f32 matrices.
   virtual ProductOp f32_products() const { return ProductOp::exact; }
   /// A plan for a `linear` with this weight whose result is `dtype`, or null to run it plainly.
@@ -73,6 +75,10 @@ class FixedPolicy final : public Policy {
  public:
   explicit FixedPolicy(DType dtype) : dtype_(dtype) {}
   DType dtype_for(const OpInfo& /*op*/, DType widest) const override { return widest == DType::f64 ? widest : dtype_; }
+  bool is_like(const Policy& other) const override {
+    const auto* fixed = dynamic_cast<const FixedPolicy*>(&other);
+    return fixed && fixed->dtype_ == dtype_;
+  }
   DType dtype() const { return dtype_; }
 
  private:

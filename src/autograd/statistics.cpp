@@ -6,14 +6,14 @@
 namespace mantissa::detail {
 
 Tensor& PendingStatistics::value_of(const Tensor& statistic) {
-  for (auto& [target, value] : values_) {
+  for (auto& [target, value] : values) {
     if (array_of(target).is_same_view(array_of(statistic))) return value;
   }
-  return values_.emplace_back(statistic, statistic).second;
+  return values.emplace_back(statistic, statistic).second;
 }
 
 void PendingStatistics::commit(const Tensor& apply) const {
-  for (const auto& [target, value] : values_) target.copy_(where(apply.to(target.device()), value, target));
+  for (const auto& [target, value] : values) target.copy_(where(apply.to(target.device()), value, target));
 }
 
 void update_statistic(const Tensor& statistic, const std::function<Tensor(const Tensor&)>& next) {

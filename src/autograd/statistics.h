@@ -5,15 +5,13 @@
 
 namespace mantissa::detail {
 
-class PendingStatistics {
- public:
+struct PendingStatistics {
   /// The value that `statistic` will get, which the caller may replace.
   Tensor& value_of(const Tensor& statistic);
   /// Writes the values where the boolean `apply` holds.
   void commit(const Tensor& apply) const;
 
- private:
-  std::vector<std::pair<Tensor, Tensor>> values_;
+  std::vector<std::pair<Tensor, Tensor>> values;
 };
 
 /// Replaces a statistic with `next` of its latest value: at once, or inside a step, if and when that applies.

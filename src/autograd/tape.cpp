@@ -45,6 +45,8 @@ Entry::~Entry() {
   ++entries_freed;
 }
 
+std::uint64_t next_entry_number() { return entries_made; }
+
 std::int64_t live_entries() { return static_cast<std::int64_t>(entries_made - entries_freed); }
 
 void Entry::save(const Tensor& tensor) {
@@ -239,25 +241,27 @@ void Backward::give(std::size_t input, Tensor gradient) {
 using namespace detail;
 
 void detail::backward(const Tensor& output, const GradOptions& options,
-                      const std::function<Tensor(const std::shared_ptr<TensorState>&, Tensor)>& before_storing) {
+                      const std::function<void(const Keeper&, Tensor)>& store) {
   Walk walk("backward", output, options);
   for (Walk::Step& step : walk.steps) step.target = !step.entry->keeper.expired();
   walk.run();
 
   // Gradients are stored last, so a backward that throws changes none of them.
   for (Walk::Step& step : walk.steps) {
-    const std::shared_ptr<TensorState> keeper = step.entry->keeper.lock();
-    if (!keeper || !step.grad.defined()) continue;
-    if (before_storing) step.grad = before_storing(keeper, std::move(step.grad));
-    step.grad = step.grad.to(keeper->array.device());
-    if (!keeper->grad.defined()) {  // it will be scaled and clipped in place, so it must share with nothing
-      keeper->grad = has_one_owner(step.grad) ? std::move(step.grad) : mantissa::clone(step.grad);
-    } else if (options.create_graph || keeper->grad.requires_grad() ||
-               size_of(step.grad.dtype()) > size_of(keeper->grad.dtype())) {
-      keeper->grad = keeper->grad + step.grad;
-    } else {
-      keeper->grad += step.grad;
-    }
+    const Keeper keeper = step.entry->keeper.lock();
+    if (keeper && step.grad.defined()) store(keeper, std::move(step.grad));
+  }
+}
+
+void detail::store_gradient(const Keeper& keeper, Tensor gradient) {
+  gradient = gradient.to(keeper->array.device());
+  if (!keeper->grad.defined()) {  // it will be scaled and clipped in place, so it must share with nothing
+    keeper->grad = has_one_owner(gradient) ? std::move(gradient) : mantissa::clone(gradient);
+  } else if (is_grad_enabled() || keeper->grad.requires_grad() ||
+             size_of(gradient.dtype()) > size_of(keeper->grad.dtype())) {
+    keeper->grad = keeper->grad + gradient;
+  } else {
+    keeper->grad += gradient;
   }
 }
 

@@ -165,9 +165,18 @@ inline WeightState& weight_state(const Tensor& tensor) {
   return *weight;
 }
 
-/// `Tensor::backward`, with a function that may replace each gradient just before it is stored.
+/// A tensor that collects its gradient.
+using Keeper = std::shared_ptr<TensorState>;
+
+/// Walks back from `output`, and then hands each keeper's gradient to `store`.
 void backward(const Tensor& output, const GradOptions& options,
-              const std::function<Tensor(const std::shared_ptr<TensorState>& keeper, Tensor gradient)>& before_storing);
+              const std::function<void(const Keeper&, Tensor)>& store);
+
+/// Adds to the keeper's `grad`.
+void store_gradient(const Keeper& keeper, Tensor gradient);
+
+/// The number that the next entry will get.
+std::uint64_t next_entry_number();
 
 /// Whether no other handle or view can see the tensor's numbers, so that they may be overwritten.
 bool has_one_owner(const Tensor& tensor);

@@ -2,6 +2,7 @@
 #include <ostream>
 
 #include "../tensor/kernels.h"
+#include "../tensor/program/recorder.h"
 #include "op_scope.h"
 #include "ops.h"
 
@@ -40,17 +41,18 @@ double Tensor::item() const {
   const Array& array = array_of(*this, "item");
   if (array.numel() != 1) fail("item", "needs a tensor with one element, but got ", array);
   alignas(8) char bytes[8];
-  array.to_host(bytes);
+  array.to_host(bytes, "item");
   return load_element<double>(array.dtype(), bytes, 0);
 }
 
-void Tensor::read(void* values, DType as) const { convert(array_of(*this), as).to_host(values); }
+void Tensor::read(void* values, DType as) const { convert(array_of(*this), as).to_host(values, "to_vector"); }
 
 bool Tensor::requires_grad() const { return state_of(*this, "requires_grad").entry != nullptr; }
 
 const Tensor& Tensor::requires_grad_(bool wanted) const {
   TensorState& state = state_of(*this, "requires_grad_");
   if (wanted == requires_grad()) return *this;
+  if (!recorder()) ++state.array.storage()->revision;
   if (!wanted) {
     if (!state.entry->is_leaf()) {
       fail("requires_grad_", "this ", state.array, " is the result of ", state.entry->name, ": use detach() instead");
@@ -69,7 +71,10 @@ const Tensor& Tensor::requires_grad_(bool wanted) const {
 
 Tensor Tensor::detach() const { return wrap(array_of(*this, "detach")); }
 void Tensor::backward() const { backward(GradOptions{}); }
-void Tensor::backward(const GradOptions& options) const { detail::backward(*this, options, {}); }
+void Tensor::backward(const GradOptions& options) const {
+  refuse_in_recording("backward", "a call of backward", "return the loss to Precision::compile, or use grad()");
+  detail::backward(*this, options, store_gradient);
+}
 void Tensor::backward(const Tensor& seed) const { backward(GradOptions{.seed = seed}); }
 Tensor Tensor::grad() const { return state_of(*this, "grad").grad; }
 
@@ -110,6 +115,8 @@ void detail::convert_in_place(const Tensor& leaf, DType dtype, Device device) {
   if (state.entry && !state.entry->is_leaf()) {
     fail("to", "cannot convert in place the ", state.array, " that ", state.entry->name, " computed: it is not a leaf");
   }
+  const Unrecorded at_once;
+  ++state.array.storage()->revision;
   const bool same_dtype = leaf.dtype() == dtype;  // then a wider gradient stays wide
   auto converted = [&](const Array& array) { return transfer(same_dtype ? array : convert(array, dtype), device); };
   Array array = converted(state.array);
@@ -130,6 +137,8 @@ void Operand::fail_inexact(const std::string& value) {
 
 std::string to_string(const Tensor& tensor) {
   if (!tensor.defined()) return "tensor(undefined)";
+  refuse_in_recording("to_string", "printing a tensor, which reads it on the host",
+                      "return it, and print it after the call");
   const TensorState& state = state_of(tensor);
   std::string result = text("tensor(", format_values(state.array, 7), ", ", state.array);
   if (tensor.device().is_cuda()) result += text(", ", tensor.device());

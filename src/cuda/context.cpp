@@ -7,6 +7,7 @@
 
 #include "../tensor/kernels.h"
 #include "../tensor/message.h"
+#include "../tensor/program/recorder.h"
 
 namespace mantissa {
 namespace detail::cuda {
@@ -77,7 +78,8 @@ Context::Context(int index) : index_(index) {
   if (capability_ < oldest_capability) fail("Device", "cannot use ", describe(), ": Mantissa needs capability 7.5");
 
   const Use use(*this);
-  check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "cudaStreamCreateWithFlags");
+  for (cudaStream_t* stream : {&stream_, &capturing_})
+    check(cudaStreamCreateWithFlags(stream, cudaStreamNonBlocking), "cudaStreamCreateWithFlags");
 
   // A pool of our own leaves the host's settings alone. It would give its memory back at every wait, if allowed to.
   cudaMemPoolProps pool{};
@@ -163,6 +165,7 @@ void Context::download(void* host, const void* from, std::size_t bytes) {
 }
 
 const Array& Context::healthy_flag() {
+  const Unrecorded at_once;
   if (!healthy_.defined()) healthy_ = filled({}, 1, DType::i32, device());
   return healthy_;
 }
@@ -171,7 +174,7 @@ Reporter Context::reporter(const char* name) { return {healthy_flag().data<int>(
 
 Array Context::healthy() {
   const Use use(*this);
-  if (undelivered_.contains(this_thread())) return filled({}, 0, DType::boolean, device());
+  if (!recorder() && undelivered_.contains(this_thread())) return filled({}, 0, DType::boolean, device());
   return convert(healthy_flag(), DType::boolean);
 }
 
@@ -183,6 +186,7 @@ void Context::wait() {
   if (const auto own = undelivered_.extract(this_thread())) raise(own.mapped());
   if (fault_->raised == 0) return;
   const Fault fault = std::exchange(*fault_, {});
+  const Unrecorded at_once;
   fill(healthy_, 1);
   if (fault.thread != this_thread()) undelivered_.emplace(fault.thread, fault);
   raise(fault);
@@ -220,6 +224,32 @@ void Context::run(const Call& call) {
     case Kind::quantize: return run_quantize(*this, call);
     case Kind::require: return run_require(*this, call);
   }
+}
+
+// The lock keeps other threads' work out of the graph. Working memory that kernels take and give back becomes its own.
+std::function<void()> Context::capture(std::span<const Call* const> calls) {
+  const Use use(*this);
+  cudaGraph_t graph = nullptr;
+  {
+    const Scoped redirected(stream_, capturing_);
+    check(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeThreadLocal), "cudaStreamBeginCapture");
+    try {
+      for (const Call* call : calls) run(*call);
+    } catch (...) {
+      if (cudaStreamEndCapture(stream_, &graph) == cudaSuccess) cudaGraphDestroy(graph);
+      cudaGetLastError();
+      throw;
+    }
+    check(cudaStreamEndCapture(stream_, &graph), "cudaStreamEndCapture");
+  }
+  cudaGraphExec_t ready = nullptr;
+  const cudaError_t status = cudaGraphInstantiateWithFlags(&ready, graph, 0);
+  cudaGraphDestroy(graph);
+  check(status, "cudaGraphInstantiateWithFlags");
+  return [this, owned = std::shared_ptr<CUgraphExec_st>(ready, cudaGraphExecDestroy)] {
+    const Use launching(*this);
+    check(cudaGraphLaunch(owned.get(), stream_), "cudaGraphLaunch");
+  };
 }
 
 }  // namespace detail::cuda

@@ -46,6 +46,7 @@ class Context final : public Backend {
   void upload(void* to, const void* host, std::size_t bytes) override;
   void download(void* host, const void* from, std::size_t bytes) override;
   void run(const Call& call) override;
+  std::function<void()> capture(std::span<const Call* const> calls) override;
   bool has(Feature feature) const override;
   std::string describe() const override;
   Array healthy() override;
@@ -80,6 +81,7 @@ class Context final : public Backend {
   std::string name_;
   std::recursive_mutex mutex_;
   cudaStream_t stream_ = nullptr;
+  cudaStream_t capturing_ = nullptr;  // takes the place of the stream while a graph is captured
   cudaMemPool_t pool_ = nullptr;
   Fault* fault_ = nullptr;
   Array healthy_;                               // an i32, which kernels clear

@@ -1,5 +1,5 @@
 // Elementwise ops. One kernel loads a pack of each operand, and then branches to the formula, the same way in all
-// threads.
+// threads. In a chain of calls it goes on with the same pack.
 #include "../tensor/elementwise.h"
 #include "number.cuh"
 #include "pack.cuh"
@@ -7,14 +7,25 @@
 namespace mantissa::detail::cuda {
 namespace {
 
+/// One call of a chain. Its operands are places in the chain's table, or one of these.
+constexpr int constant = -1;
+constexpr int carried = -2;
+
+template <class S>
+struct Stage {
+  int formula;  // 4 * op + variant
+  DType dtype;
+  signed char out, in[slot_count];
+  S constants[slot_count];
+};
+
 template <class S>
 struct Map {
-  int formula;  // 4 * op + variant
   int64_t count;
-  Layout out;
-  Layout in[slot_count];  // those with no data are the constants
-  S constants[slot_count];
-  bool single[slot_count];  // the input has one element
+  int length;
+  Stage<S> stages[longest_chain];
+  Layout operands[most_chain_operands];
+  bool single[most_chain_operands];  // it has one element
 };
 
 template <class F, int variant, int variants, bool real, class S>
@@ -36,40 +47,55 @@ constexpr int variants_of = info(op).variants;
 template <class S>
 __global__ void __launch_bounds__(full_block, 2) map(MANTISSA_ARGUMENT Map<S> m) {
   for (int64_t start = first_item() * Pack<S>::size; start < m.count; start += item_stride() * Pack<S>::size) {
-    Pack<S> in[slot_count];
+    Pack<S> out{};
+    for (int at = 0; at < m.length; ++at) {
+      const Stage<S>& stage = m.stages[at];
+      Pack<S> in[slot_count];
 #pragma unroll
-    for (int s = 0; s < slot_count; ++s) {
-      if (m.in[s].data && !m.single[s]) {
-        in[s] = load_pack<S>(m.in[s], start, m.count);
-      } else {
-        in[s] = splat(m.in[s].data ? load<S>(m.in[s], 0) : m.constants[s]);
+      for (int s = 0; s < slot_count; ++s) {
+        const int from = stage.in[s];  // NOLINT(bugprone-signed-char-misuse): it is a number
+        if (from >= 0 && !m.single[from]) {
+          in[s] = load_pack<S>(m.operands[from], start, m.count);
+        } else {
+          in[s] = from == carried ? out : splat(from == constant ? stage.constants[s] : load<S>(m.operands[from], 0));
+        }
       }
-    }
-    Pack<S> out = in[0];
-    switch (m.formula) {
+      switch (stage.formula) {
 #define VARIANT(name, F, yields, variant)                                                          \
   case 4 * static_cast<int>(MapOp::name) + variant:                                                \
     apply<formula::F, variant, variants_of<MapOp::name>, Yields::yields == Yields::real>(out, in); \
     break;
 #define ROW(name, F, inputs, yields, ...) \
   VARIANT(name, F, yields, 0) VARIANT(name, F, yields, 1) VARIANT(name, F, yields, 2) VARIANT(name, F, yields, 3)
-      MANTISSA_ELEMENTWISE(ROW)  // NOLINT(bugprone-branch-clone)
+        MANTISSA_ELEMENTWISE(ROW)  // NOLINT(bugprone-branch-clone)
+      }
+      if (stage.out != carried) {
+        store_pack(m.operands[stage.out], start, m.count, out);
+      } else {
+#pragma unroll
+        for (S& value : out.at) value = rounded_to(stage.dtype, value);
+      }
     }
-    store_pack(m.out, start, m.count, out);
   }
 }
 
 template <class S>
 void launch_map(Context& gpu, const Call& call) {
-  const Array& out = *call.out[0];
-  Map<S> m{4 * call.op + call.variant, out.numel(), Layout(out), {}, {}, {}};
-  for (int s = 0; s < slot_count; ++s) {
-    if (!(map_table[call.op].slots[call.variant] >> s & 1)) continue;
-    if (call.in[s]) {
-      m.in[s] = Layout(*call.in[s], out.shape());
-      m.single[s] = call.in[s]->numel() == 1;
-    } else {
-      m.constants[s] = cast_number<S>(call.scalars[s]);
+  Map<S> m{call.out[0]->numel(), 0, {}, {}, {}};
+  signed char operands = 0;
+  for (const Call* now = &call; now; now = now->then) {
+    const Array& out = *now->out[0];
+    auto place = [&](const Array& array) -> signed char {
+      if (!array.data()) return carried;
+      m.operands[operands] = Layout(array, out.shape());
+      m.single[operands] = array.numel() == 1;
+      return operands++;
+    };
+    Stage<S>& stage = m.stages[m.length++] = {4 * now->op + now->variant, out.dtype(), place(out), {}, {}};
+    for (int s = 0; s < slot_count; ++s) {
+      const bool is_read = map_table[now->op].slots[now->variant] >> s & 1;
+      stage.in[s] = is_read && now->in[s] ? place(*now->in[s]) : constant;
+      if (is_read && !now->in[s]) stage.constants[s] = cast_number<S>(now->scalars[s]);
     }
   }
   launch_threads(gpu, map<S>, ceil_div<int64_t>(m.count, Pack<S>::size), m);

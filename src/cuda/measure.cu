@@ -87,6 +87,7 @@ struct Quantize {
   Layout x;
   Flat codes;
   const float* scale;
+  const std::uint8_t* skip;
   double limit;
   int64_t count;
   Range<double>* partials;  // one for each chunk
@@ -96,7 +97,7 @@ __global__ void __launch_bounds__(full_block, 2) quantize_chunks(MANTISSA_ARGUME
   using N = Num<float>;
   const N scale = q.scale ? N::of(*q.scale) : 1.0;
   for (int64_t chunk = blockIdx.x; chunk * chunk_size < q.count; chunk += gridDim.x) {
-    const int64_t end = smaller(q.count, (chunk + 1) * chunk_size);
+    const int64_t end = q.skip && *q.skip != 0 ? 0 : smaller(q.count, (chunk + 1) * chunk_size);
     Range<N> range;
     for (int64_t start = chunk * chunk_size + threadIdx.x * 8; start < end; start += blockDim.x * 8) {
       Pack<float> pack = load_pack<float>(q.x, start, end);
@@ -116,16 +117,16 @@ void run_rescale(Context& gpu, const Call& call) {
   for (std::size_t i = 1; i < call.in.size(); ++i) chunks += ceil_div(call.in[i]->numel(), chunk_size);
   const Array partials = gpu.scratch<SquareSum<double>>(chunks);
 
-  Flattener flat;
+  Flattener flattener;
   Rescale r{call.in[0] ? call.in[0]->data<double>() : nullptr, partials.data<SquareSum<double>>(), {}};
   for (std::size_t i = 1; i < call.in.size(); ++i) {
-    r.batch.add(flat(call.in[i], r.factor != nullptr), call.in[i]->numel());
+    r.batch.add(flattener(call.in[i], r.factor != nullptr), call.in[i]->numel());
     if (!r.batch.is_full() && i + 1 < call.in.size()) continue;
     launch_blocks(gpu, rescale_chunks, r.batch.chunks(), r.batch.threads(), r, reduction_bytes);
     r.partials += r.batch.chunks();
     r.batch.count = 0;
   }
-  flat.write_back();
+  flattener.write_back();
   launch_join<SquareSum<double>>(gpu, partials, chunks, *call.out[0]);
 }
 
@@ -134,8 +135,9 @@ void run_quantize(Context& gpu, const Call& call) {
   const int64_t chunks = ceil_div(x.numel(), chunk_size);
   const Array partials = gpu.scratch<Range<double>>(chunks);
   const Quantize q{Layout(x),
-                   call.out[1] ? Flat{call.out[1]->data<char>(), call.out[1]->dtype()} : Flat{},
+                   flat(call.out[1]),
                    call.in[1] ? call.in[1]->data<float>() : nullptr,
+                   call.in[2] ? call.in[2]->data<std::uint8_t>() : nullptr,
                    call.scalars[0],
                    x.numel(),
                    partials.data<Range<double>>()};

@@ -12,14 +12,14 @@ namespace mantissa::detail::cuda {
 template <class S, int inputs>
 struct Row {
   using N = Num<S>;
-  const Layout &a, &b, &out;
+  const Layout &left, &right, &out;
   int64_t n, start;
 
   template <class Value, class Use>
   __device__ __forceinline__ void for_each_pack(const Value& value, const Use& use) const {
     for (int64_t k = threadIdx.x * Pack<S>::size; k < n; k += blockDim.x * Pack<S>::size) {
-      Pack<S> first = load_pack<S>(a, start + k, start + n);
-      const Pack<S> second = inputs > 1 ? load_pack<S>(b, start + k, start + n) : first;
+      Pack<S> first = load_pack<S>(left, start + k, start + n);
+      const Pack<S> second = inputs > 1 ? load_pack<S>(right, start + k, start + n) : first;
 #pragma unroll
       for (int i = 0; i < Pack<S>::size; ++i)
         first.at[i] = k + i < n ? value(k + i, N::of(first.at[i]), N::of(second.at[i])).v : 0;

@@ -9,6 +9,8 @@
 #include <filesystem>
 #include <random>
 
+#include "../tensor/program/recorder.h"
+
 namespace mantissa::detail {
 
 namespace fs = std::filesystem;
@@ -18,6 +20,7 @@ constexpr std::uint64_t largest_transfer = 1 << 30;  // some systems refuse 2 Gi
 }
 
 File::File(const char* op, std::string path) : op_(op), path_(std::move(path)) {
+  refuse_in_recording(op, "reading or writing a file", "do that outside the function");
   if (path_.empty() || path_.find('\0') != std::string::npos) fail(op, "the path is empty, or has a null character");
 }
 

@@ -3,6 +3,7 @@
 
 #include "../autograd/creation.h"
 #include "../autograd/ops.h"
+#include "../tensor/program/recorder.h"
 #include "module_state.h"
 
 namespace mantissa {
@@ -26,6 +27,14 @@ void require_new_name(const char* op, const ModuleState& state, const std::strin
       std::ranges::any_of(state.children, [&](const auto& child) { return child.first == name; })) {
     fail(op, "the module already has a member named \"", name, "\"");
   }
+}
+
+/// Makes a program that is being recorded depend on a member of a module's state.
+template <class T>
+void depend_on(const std::shared_ptr<ModuleState>& state, const T& member) {
+  if (!recorder()) return;
+  recorder()->guard(
+      &member, [alive = std::weak_ptr(state), &member, seen = member] { return !alive.expired() && member == seen; });
 }
 
 /// One kind of tensor from all modules, each under its first path.
@@ -64,6 +73,7 @@ Module& Module::operator=(const Module& other) {
 }
 
 Tensor Module::operator()(const Tensor& x) const {
+  depend_on(state_, state_->revision);
   const Policy* pinned = state_->policy.get();
   const bool in_fp64_mode = thread_state().default_dtype.has_value();
   const Scoped policy(thread_state().policy, pinned && !in_fp64_mode ? pinned : thread_state().policy);
@@ -145,7 +155,10 @@ void Module::train(bool on) {
   state_->visit([on](const std::string&, ModuleState& module) { module.training = on; });
 }
 
-bool Module::is_training() const { return state_->training; }
+bool Module::is_training() const {
+  depend_on(state_, state_->training);
+  return state_->training;
+}
 
 Tensor Module::register_parameter(const std::string& name, const Tensor& value) {
   require_new_name("register_parameter", *state_, name);
@@ -175,7 +188,9 @@ Module& Module::adopt(const std::string& name, std::shared_ptr<Module> module, b
   const Module& given = *module;
   if (const auto whole = module->state_->as_child.lock(); whole && typeid(given) == typeid(Module)) module = whole;
 
+  ++state_->revision;
   if (replaces) {
+    ++old->second->state_->revision;
     if (old->second->state_->as_child.lock() == old->second) old->second->state_->as_child.reset();
     state_->replaced.push_back(std::exchange(old->second, module));
   } else {

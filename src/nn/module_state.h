@@ -16,7 +16,8 @@ struct ModuleState {
   std::weak_ptr<nn::Module> as_child;                 // the copy that an owner holds
   std::shared_ptr<const FixedPolicy> policy;          // if the module is pinned to a dtype
   bool training = true;
-  bool stays_f32 = false;  // its own parameters, among 16-bit weights
+  std::uint64_t revision = 0;  // counts the changes to what it computes, which outdate a recorded program
+  bool stays_f32 = false;      // its own parameters, among 16-bit weights
 
   /// Visits this module and then those inside it, each with the prefix of its paths, such as "blocks.0.".
   void visit(const std::function<void(const std::string&, ModuleState&)>& visitor, const std::string& prefix = "");

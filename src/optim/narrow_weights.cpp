@@ -3,7 +3,7 @@
 #include "../autograd/creation.h"
 #include "../autograd/ops.h"
 #include "../tensor/call.h"
-#include "../tensor/thread_state.h"
+#include "../tensor/program/recorder.h"
 
 namespace mantissa::detail {
 namespace {
@@ -21,6 +21,7 @@ void assign(const Array& weight, const Tensor& remainder, const Tensor& value) {
 Tensor remainder_for_update(const Tensor& parameter) {
   WeightState& weight = weight_state(parameter);
   if (weight.rounds_at_random) return randint(0, std::int64_t{1} << 53, {}, DType::i64, parameter.device());
+  const Unrecorded at_once;
   if (!weight.remainder.defined())
     weight.remainder = zeros(parameter.shape(), weight.remainder_dtype, parameter.device());
   convert_in_place(weight.remainder, weight.remainder_dtype, parameter.device());

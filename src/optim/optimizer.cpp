@@ -7,7 +7,7 @@
 #include "../autograd/creation.h"
 #include "../autograd/ops.h"
 #include "../tensor/kernels.h"
-#include "../tensor/thread_state.h"
+#include "../tensor/program/recorder.h"
 #include "checks.h"
 #include "fused_update.h"
 #include "gradients.h"
@@ -51,7 +51,13 @@ std::size_t Optimizer::add_group(const std::vector<Tensor>& parameters, const Gr
   parameters_.insert(parameters_.end(), parameters.begin(), parameters.end());
   state_.resize(parameters_.size());
   groups_.push_back(std::move(added));
+  ++revision_;
   return groups_.size() - 1;
+}
+
+void Optimizer::set_schedule(Schedule schedule) {
+  schedule_ = std::move(schedule);
+  ++revision_;
 }
 
 const Optimizer::Group& Optimizer::group(std::size_t index) const {
@@ -75,6 +81,7 @@ std::size_t Optimizer::group_of(const Tensor& parameter) const {
 double Optimizer::lr(std::size_t index) const { return group(index).options.lr.value_or(0); }
 
 void Optimizer::set_lr(double lr, std::optional<std::size_t> index) {
+  refuse_in_recording("set_lr", "a change of the rate", "call it between steps, or use set_schedule");
   require_at_least(name_, "lr", lr, 0);
   for (Group& g : groups_) {
     if (index && &g != &group(*index)) continue;
@@ -98,6 +105,7 @@ const Tensor& Optimizer::slot(std::size_t index, std::string_view name, bool sca
   const DType dtype = scalar ? DType::f64 : compute_type(parameter.dtype());
   auto found = state_[index].find(name);
   if (found == state_[index].end()) {
+    const Unrecorded at_once;
     found = state_[index].emplace(name, zeros(scalar ? Shape{} : parameter.shape(), dtype, parameter.device())).first;
   }
   convert_in_place(found->second, dtype, parameter.device());  // the parameter may have been converted since
@@ -111,6 +119,7 @@ void Optimizer::zero_grad() {
 }
 
 void Optimizer::step() {
+  refuse_in_recording(name_.c_str(), "an optimizer's own step", "use Precision::compile");
   backend(parameters_.front().device()).poll();
   OptimizerAccess::step_if(std::array{this}, {});
 }

@@ -71,7 +71,7 @@ class Optimizer {
   /// Sets the learning rate of one group, or of all.
   void set_lr(double lr, std::optional<std::size_t> group = {});
   /// Sets the factor on all groups' learning rates.
-  void set_schedule(Schedule schedule) { schedule_ = std::move(schedule); }
+  void set_schedule(Schedule schedule);
   /// The learning rate that the next update will use.
   double current_lr(std::size_t group = 0) const;
 
@@ -127,6 +127,7 @@ class Optimizer {
   std::vector<State> state_;
   Schedule schedule_;
   Tensor steps_;
+  std::uint64_t revision_ = 0;  // counts new groups and schedules, which outdate a recorded program
 };
 
 /// The loss as a function of the parameters. Each call replaces their gradients. Under `amp::Precision`, losses and
@@ -178,6 +179,7 @@ struct OptimizerAccess {
   static bool step_with(optim::ClosureOptimizer& optimizer, const std::function<Evaluation()>& evaluate) {
     return optimizer.step_with(evaluate);
   }
+  static std::uint64_t revision(const optim::Optimizer& optimizer) { return optimizer.revision_; }
   static const std::string& name(const optim::Optimizer& optimizer) { return optimizer.name_; }
 };
 

@@ -5,25 +5,40 @@
 #include "call.h"
 #include "kernels.h"
 #include "message.h"
+#include "program/recorder.h"
 
 namespace mantissa::detail {
 
 Storage::Storage(std::size_t size, Device where) : data(backend(where).allocate(size)), bytes(size), device(where) {}
 
-Storage::~Storage() { backend(device).release(data, bytes); }
+Storage::~Storage() {
+  if (owns) backend(device).release(data, bytes);
+}
 
 Array::Array(const Shape& shape, DType dtype, Device device)
     : numel_(checked_numel("allocate", shape)), dtype_(dtype), shape_(shape), strides_(contiguous_strides(shape)) {
-  storage_ = std::make_shared<Storage>(bytes(), device);
+  storage_ = recorder() ? recorder()->trace(bytes(), device) : std::make_shared<Storage>(bytes(), device);
 }
+
+Array::Array(std::shared_ptr<Storage> storage, DType dtype)
+    : storage_(std::move(storage)),
+      numel_(static_cast<std::int64_t>(storage_->bytes) / size_of(dtype)),
+      dtype_(dtype),
+      shape_{numel_},
+      strides_{1} {}
 
 Array Array::from_host(const void* values, const Shape& shape, DType dtype, Device device) {
-  Array array(shape, dtype, device);
-  if (array.numel() > 0) backend(device).upload(array.data(), values, array.bytes());
-  return array;
+  return from_host_code([&] {
+    Array array(shape, dtype, device);
+    if (array.numel() > 0) backend(device).upload(array.data(), values, array.bytes());
+    return array;
+  });
 }
 
-void Array::to_host(void* values) const {
+void Array::to_host(void* values, const char* op) const {
+  refuse_in_recording(op, "reading a value on the host",
+                      "choose with where(), or return the tensor and read it after the call");
+  require_memory(op, *this);
   if (numel_ == 0) return backend(device()).wait();  // a read reports errors, even if it has nothing to copy
   backend(device()).download(values, contiguous(*this).data(), bytes());
 }
@@ -113,10 +128,6 @@ Array Array::reshaped(const Shape& shape) const {
     run /= shape[i];
   }
   return view(shape, strides);
-}
-
-Array Array::whole_storage() const {
-  return view({static_cast<std::int64_t>(storage_->bytes) / size_of(dtype_)}, {1}, -offset_);
 }
 
 Array Array::rebased(std::shared_ptr<Storage> storage, DType dtype) const {

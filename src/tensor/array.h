@@ -12,14 +12,30 @@ namespace mantissa::detail {
 /// A block of device memory, shared by all of its views.
 struct Storage {
   Storage(std::size_t size, Device where);
+  /// Memory that is not its own, or none yet. It keeps `owner` alive.
+  Storage(void* memory, std::size_t size, Device where, std::shared_ptr<Storage> owner)
+      : data(memory), bytes(size), device(where), owns(false), lender(std::move(owner)) {}
   ~Storage();
   Storage(const Storage&) = delete;
   Storage& operator=(const Storage&) = delete;
+
+  /// Moves storage that owns no memory, with all its views, to that of `owner`.
+  void borrow(std::shared_ptr<Storage> owner) {
+    data = owner->data;
+    lender = std::move(owner);
+    ++revision;
+  }
 
   void* data;
   std::size_t bytes;
   Device device;
   std::uint64_t version = 0;  // counts writes, so that whoever kept a view can tell that it has changed
+
+  std::uint64_t revision = 0;  // counts the other changes that outdate a recorded program, such as a conversion
+
+  bool owns = true;
+  std::shared_ptr<Storage> lender;
+  bool is_traced = false;  // it was made during a recording that still lasts, and has no memory
 
   bool is_excluded = false;  // it stays wide among 16-bit weights, and no view of it takes part in promotion
 
@@ -37,15 +53,19 @@ class Array {
   /// Allocates a contiguous array, and leaves its elements unset.
   Array(const Shape& shape, DType dtype, Device device);
 
+  /// All of `storage`, as one axis.
+  Array(std::shared_ptr<Storage> storage, DType dtype);
+
   /// Copies contiguous elements of `dtype` from the host.
   static Array from_host(const void* values, const Shape& shape, DType dtype, Device device);
   /// Copies the elements to the host in row-major order, waiting for the device.
-  void to_host(void* values) const;
+  void to_host(void* values, const char* op = "read") const;
 
   bool defined() const { return storage_ != nullptr; }
   const Shape& shape() const { return shape_; }
   const Shape& strides() const { return strides_; }
   std::size_t rank() const { return shape_.size(); }
+  std::int64_t offset() const { return offset_; }
   std::int64_t numel() const { return numel_; }
   std::int64_t bytes() const { return numel_ * size_of(dtype_); }
   DType dtype() const { return dtype_; }
@@ -72,8 +92,6 @@ class Array {
   Array selected(std::size_t axis, std::int64_t index) const;
   /// A view where the strides allow one, and otherwise a copy.
   Array reshaped(const Shape& shape) const;
-  /// All of the storage, as one axis.
-  Array whole_storage() const;
   /// The same view of another storage, which holds as many elements.
   Array rebased(std::shared_ptr<Storage> storage, DType dtype) const;
 

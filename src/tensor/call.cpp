@@ -1,6 +1,7 @@
 #include "call.h"
 
 #include "message.h"
+#include "program/recorder.h"
 
 namespace mantissa {
 
@@ -14,13 +15,21 @@ void launch(const Call& call) {
   const Array& first = *(call.out[0] ? call.out[0] : call.in[0]);
   for (const Operands& operands : {call.in, call.out}) {
     for (const Array* array : operands) {
-      if (array) require_same_device(call.name, first, *array);
+      if (!array) continue;
+      require_same_device(call.name, first, *array);
+      if (!recorder()) require_memory(call.name, *array);
     }
   }
-  backend(first.device()).run(call);
+  recorder() ? recorder()->add(call) : backend(first.device()).run(call);
   for (const Array* array : call.out) {
     if (array) ++array->storage()->version;
   }
+}
+
+void require_memory(const char* op, const Array& array) {
+  if (!array.storage()->is_traced) return;
+  fail(op, "this ", array,
+       " has no values yet, because compile is recording it: use it only in ops, on the recording thread");
 }
 
 void fail_devices(const char* op, Device a, Device b) {

@@ -3,7 +3,9 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <initializer_list>
+#include <span>
 #include <vector>
 
 #include "array.h"
@@ -110,8 +112,8 @@ constexpr std::size_t update_outputs = 5;
 // rescale: in {factor?, gradients...}, out {norm, gradients... if there is a factor}. Multiplies the gradients by the
 // f64 factor in place, and gives the f64 L2 norm of what is then stored, which is finite only if all of that is.
 
-// quantize: out {f64 [amax, saturated], codes?}, in {x, scale?}. Measures x, and with an f32 scale, writes it scaled
-// to contiguous FP8 codes (see quantize.h). Scalar 0 is the format's largest value.
+// quantize: out {f64 [amax, saturated], codes?}, in {x, scale?, skip?}. Measures x, and with an f32 scale, writes it
+// scaled to contiguous FP8 codes (see quantize.h). Scalar 0 is the format's largest value. A true `skip` gives zeros.
 
 // require: in {boolean condition, f64 value?}. A false condition is an error, whose text is the call's message and
 // then the value.
@@ -148,10 +150,18 @@ struct Call {
   Window window = {};
   const char* message = "";  // like `name`, a literal, so that a device can report it later
 
+  // A map to run in the same pass as this map, or on the CPU this product, with the same compute type and number of
+  // elements. An operand with no memory is a value that one map of the chain passes to the next.
+  const Call* then = nullptr;
+
   MANTISSA_HOST const Array& operand(ConvolveOp which) const {
     return *(op == static_cast<int>(which) ? out[0] : in[static_cast<std::size_t>(which)]);
   }
 };
+
+/// The limits of a chain of calls, which let it fit in one kernel's argument.
+constexpr std::size_t longest_chain = 8;
+constexpr std::size_t most_chain_operands = 16;
 
 /// Kinds of product that not every device has.
 enum class Feature : std::uint8_t { none, bf16, tf32, fp8 };
@@ -164,6 +174,9 @@ class Backend {
   virtual void upload(void* to, const void* host, std::size_t bytes) = 0;
   virtual void download(void* host, const void* from, std::size_t bytes) = 0;
   virtual void run(const Call& call) = 0;
+
+  /// On a GPU, turns calls that have run before into a function that launches them all as one. It runs none of them.
+  virtual std::function<void()> capture(std::span<const Call* const> /*calls*/) { return {}; }
 
   virtual bool has(Feature /*feature*/) const { return true; }
   /// The device, for messages.
@@ -188,8 +201,11 @@ Backend& cpu_backend();
 /// Defined in src/cuda, by the back end or by a stub. Throws if the device cannot be used.
 Backend& cuda_backend(int index);
 
-/// Runs a call on the device of its operands, and bumps the versions of its outputs.
+/// Runs a call on the device of its operands, or records it, and bumps the versions of its outputs.
 void launch(const Call& call);
+
+/// Fails if the array is a temporary of a recording, and so has no values.
+void require_memory(const char* op, const Array& array);
 
 [[noreturn]] void fail_devices(const char* op, Device a, Device b);
 inline void require_same_device(const char* op, const Array& a, const Array& b) {

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <mutex>
 
+#include "program/recorder.h"
+
 namespace mantissa::detail {
 namespace {
 
@@ -81,6 +83,8 @@ Array convert(const Array& array, DType dtype) {
 
 Array transfer(const Array& array, Device device) {
   if (array.device() == device) return array;
+  refuse_in_recording("to", "moving a tensor to another device", "move it before the call");
+  require_memory("to", array);
   if (!array.device().is_cuda()) {
     return Array::from_host(contiguous(array).data(), array.shape(), array.dtype(), device);
   }
@@ -93,6 +97,9 @@ Array cast_weight(const Array& array, DType dtype) {
   Storage& storage = *array.storage();
   if (!storage.is_weight || array.numel() == 0) return convert(array, dtype);
 
+  const Array whole(array.storage(), array.dtype());
+  if (recorder()) return array.rebased(convert(whole, dtype).storage(), dtype);  // a pass drops the repeats
+
   static std::mutex mutex;  // threads may run one model's forward pass together
   std::unique_lock lock(mutex);
   // A copy is written once, when it is made. A later version means that someone has written through a view of it.
@@ -102,7 +109,7 @@ Array cast_weight(const Array& array, DType dtype) {
   }
   storage.cast = nullptr;
   lock.unlock();
-  const Array copy = convert(array.whole_storage(), dtype);
+  const Array copy = convert(whole, dtype);
   lock.lock();
   storage.cast = copy.storage();
   storage.cast_dtype = dtype;
@@ -190,12 +197,12 @@ Array rescale(const char* name, const std::vector<const Array*>& arrays, const A
   return norm;
 }
 
-Array quantize(const Array& x, const Array* scale, const Array* codes) {
+Array quantize(const Array& x, const Array* scale, const Array* codes, const Array* skip) {
   Array range({2}, DType::f64, x.device());
   launch({.name = "quantize",
           .kind = Kind::quantize,
           .out = {&range, codes},
-          .in = {&x, scale},
+          .in = {&x, scale, skip},
           .scalars = {codes ? finfo(codes->dtype()).max : INFINITY}});
   return range;
 }

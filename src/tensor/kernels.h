@@ -54,7 +54,7 @@ Array scatter_add(const char* name, const Array& table, std::size_t axis, const 
 Array rescale(const char* name, const std::vector<const Array*>& arrays, const Array* factor);
 
 /// Returns f64 {amax, saturated} of `x`. With a scale, also writes `x` times that to FP8 `codes`, saturating.
-Array quantize(const Array& x, const Array* scale = nullptr, const Array* codes = nullptr);
+Array quantize(const Array& x, const Array* scale = nullptr, const Array* codes = nullptr, const Array* skip = nullptr);
 
 /// Fails with the literals `name` and `message`, and an optional f64 value, unless `condition` holds. Never waits.
 void require(const char* name, const Array& condition, const char* message, const Array* value = nullptr);

@@ -9,7 +9,7 @@
 namespace mantissa::detail {
 
 class Policy;
-class PendingStatistics;
+struct PendingStatistics;
 struct Recording;
 
 struct ThreadState {

@@ -14,7 +14,8 @@ from safetensors.torch import load_file, save_file
 
 SHAPES = [(), (0, 3), (5,), (2, 3, 4)]
 NUMPY_TYPES = ["f8", "f4", "f2", "i8", "i4", "i2", "i1", "u8", "u4", "u2", "u1", "b1"]
-TORCH_TYPES = "float64 float32 float16 bfloat16 float8_e4m3fn float8_e5m2 int64 int32 int16 int8 uint8 bool".split()
+TORCH_TYPES = ["float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"]
+TORCH_TYPES += ["int64", "int32", "int16", "int8", "uint8", "bool"]
 
 
 def main(folder):

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Compare the gpt sample with Hugging Face's GPT-2: logits, ten fine-tuning steps, and their time. Usage: gpt2.py GPT"""
+"""Compare the gpt sample with Hugging Face's GPT-2: logits, and ten fine-tuning steps. Usage: gpt2.py GPT"""
 
 import math
 import re
@@ -61,9 +61,8 @@ def main(folder):
     drift = np.abs(ours[:, 0] / theirs[:, 0] - 1).max()
     print(f"logits: the largest difference is {error:.1e} of the largest value")
     print(f"losses: {ours[:, 0]}, within a relative {drift:.1e} of PyTorch's")
-    print(
-        f"a step: {statistics.median(np.diff(ours[:, 1])):.2f} s, and in PyTorch {statistics.median(theirs[1:, 1]):.2f} s"
-    )
+    seconds = statistics.median(np.diff(ours[:, 1])), statistics.median(theirs[1:, 1])
+    print(f"a step: {seconds[0]:.2f} s, and in PyTorch {seconds[1]:.2f} s")
     results = [error < 1e-4, drift < 1e-3]
     print(f"{sum(results)} passed, {len(results) - sum(results)} failed")
     sys.exit(not all(results))

@@ -126,7 +126,9 @@ thread_local ScratchStack scratch_stack;
 
 void* allocate_buffer(std::size_t bytes) {
   if (is_cached(bytes)) return cache().allocate(SizeClass(bytes));
-  void* data = std::malloc(std::max<std::size_t>(bytes, 1));
+  void* data = nullptr;
+  if (!exact) data = std::malloc(std::max<std::size_t>(bytes, 1));
+  if (exact && posix_memalign(&data, line, std::max<std::size_t>(bytes, 1)) != 0) data = nullptr;
   if (!data) fail_allocation(bytes);
   return data;
 }
@@ -142,6 +144,7 @@ Scratch::Scratch(std::size_t bytes) : bytes_(exact ? bytes : round_up(bytes, lin
   ScratchStack& stack = scratch_stack;
   on_stack_ = !exact && stack.used + bytes_ < ScratchStack::capacity;
   if (!on_stack_) {
+    if (!exact) bytes_ = std::max(bytes_, 2 * KiB);  // the size from which buffers are cached, and aligned
     data_ = allocate_buffer(bytes_);
     return;
   }

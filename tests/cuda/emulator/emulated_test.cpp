@@ -35,6 +35,49 @@ TEST_CASE("emulated: a training step never waits for the device, in any mode, sk
   }
 }
 
+TEST_CASE("emulated: a compiled step is one graph, captured once, and never waits") {
+  const Device gpu = Device::cuda();
+  for (const std::string& mode : all_modes) {
+    INFO(mode);
+    nn::Sequential model(nn::Linear(8, 16), nn::BatchNorm(16), nn::Dropout(), nn::Linear(16, 3));
+    model.to(gpu);
+    amp::Precision precision(mode);
+    precision.setup(model);
+    optim::AdamW adam(model.parameters());
+    adam.set_schedule(optim::cosine(10));
+    const auto step =
+        precision.compile(adam, [&](const Tensor& x) { return mean(square(model(x))); }, {.clip_norm = 1});
+    const Tensor x = randn({4, 5, 8}, {}, gpu);
+    const int64_t captures = counters.captures;
+    for (const int i : {0, 1}) step(x[i]);
+    const emulator::Counters before = counters;
+    for (const int i : {2, 3}) step(x[i]);
+    CHECK_EQ(counters.captures, captures + 1);
+    CHECK_EQ(counters.graph_launches, before.graph_launches + 2);
+    CHECK_LE(counters.launches - before.launches, 2 * 7);  // copies of the input and of the report
+    CHECK_EQ(counters.waits, before.waits);
+  }
+}
+
+TEST_CASE("emulated: the rules of capture are enforced") {
+  const Tensor older = ones({1}, {}, Device::cuda());
+  cudaStream_t stream = nullptr;
+  cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking);
+  auto survives = [&](const std::function<void()>& action) {
+    cudaGraph_t graph = nullptr;
+    cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal);
+    wrong_error(action, {});
+    return cudaStreamEndCapture(stream, &graph) == cudaSuccess && cudaGraphDestroy(graph) == cudaSuccess;
+  };
+  void* data = nullptr;
+  CHECK(survives([&] { cudaMallocFromPoolAsync(&data, 8, nullptr, stream), cudaFreeAsync(data, stream); }));
+  CHECK_FALSE(survives([&] { cudaMallocFromPoolAsync(&data, 8, nullptr, stream); }));
+  CHECK_FALSE(survives([&] { cudaFreeAsync(&data, stream); }));
+  CHECK_FALSE(survives([&] { synchronize(Device::cuda()); }));
+  CHECK_FALSE(survives([&] { older.item(); }));
+  CHECK_FALSE(survives([&] { older.fill_(2); }));
+}
+
 TEST_CASE("emulated: many parameters are unscaled, checked and updated in few launches") {
   Tensors weights(100);
   for (Tensor& w : weights) w = parameter(ones({3}, DType::f32, Device::cuda()));

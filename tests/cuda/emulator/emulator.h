@@ -29,6 +29,7 @@ cudaError_t launch(const cudaLaunchConfig_t& config, std::function<void()> kerne
 struct Counters {
   std::int64_t waits = 0;  ///< times that the host has blocked on a device
   std::int64_t launches = 0;
+  std::int64_t captures = 0, graph_launches = 0;
   std::int64_t plans = 0;  ///< calls of cuBLASLt's heuristic
   std::int64_t fused_biases = 0;
 };

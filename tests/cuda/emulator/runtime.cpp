@@ -5,12 +5,26 @@
 #include <deque>
 #include <map>
 #include <mutex>
+#include <set>
+#include <vector>
 
 #include "emulator.h"
 
 // NOLINTBEGIN(readability-identifier-naming): the names are CUDA's
+/// Its allocations have fixed addresses, and last as long as it does. They are spoiled at each launch.
+struct CUgraph_st {
+  int device;
+  std::vector<std::function<void()>> nodes = {};
+  std::vector<void*> allocations = {};
+  std::set<void*> unfreed = {};
+  bool is_valid = true;
+};
+struct CUgraphExec_st {
+  std::shared_ptr<CUgraph_st> graph;
+};
 struct CUstream_st {
   int device;
+  CUgraph_st* capture = nullptr;
 };
 struct CUevent_st {
   std::int64_t position = 0;  // in the queue
@@ -64,6 +78,13 @@ struct Locked {
 };
 
 thread_local int device = 0;
+thread_local CUgraph_st* capture = nullptr;
+
+/// While this thread captures, it may not wait, copy from the host, or free memory that is older than the graph.
+bool breaks_capture() {
+  if (capture) capture->is_valid = false;
+  return capture != nullptr;
+}
 
 }  // namespace
 
@@ -83,6 +104,8 @@ int current_device() { return device; }
 cudaError_t enqueue(cudaStream_t stream, std::function<void()> work) {
   const Locked runtime;
   if (!stream || stream->device != device) return cudaErrorInvalidResourceHandle;
+  if (stream->capture) return stream->capture->nodes.push_back(std::move(work)), cudaSuccess;
+  if (breaks_capture()) return cudaErrorStreamCaptureUnsupported;  // the graph would miss this work
   runtime->queue.push_back(std::move(work));
   // A real device makes progress by itself. With EMULATOR_EAGER, this one is never behind the host at all.
   static const std::int64_t backlog = std::getenv("EMULATOR_EAGER") ? 0 : 2048;
@@ -144,7 +167,7 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned /*flags*/) 
 
 cudaError_t cudaStreamSynchronize(cudaStream_t /*stream*/) {
   const Locked runtime;
-  return runtime->wait_for(runtime->queued());
+  return breaks_capture() ? cudaErrorStreamCaptureUnsupported : runtime->wait_for(runtime->queued());
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned /*flags*/) {
@@ -159,6 +182,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t /*stream*/) {
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
   const Locked runtime;
+  if (breaks_capture()) return cudaErrorStreamCaptureUnsupported;
   return event->position > runtime->finished ? runtime->wait_for(event->position) : cudaSuccess;
 }
 
@@ -184,11 +208,58 @@ cudaError_t cudaMemGetInfo(std::size_t* available, std::size_t* total) {
 cudaError_t cudaMallocFromPoolAsync(void** data, std::size_t bytes, cudaMemPool_t /*pool*/, cudaStream_t stream) {
   const Locked runtime;
   *data = allocate(bytes);
+  if (*data && stream->capture) {
+    stream->capture->allocations.push_back(*data);
+    stream->capture->unfreed.insert(*data);
+  }
   return *data ? enqueue(stream, [data = *data] { prepare(data); }) : cudaErrorMemoryAllocation;
 }
 
 cudaError_t cudaFreeAsync(void* data, cudaStream_t stream) {
-  return enqueue(stream, [data] { release(data); });
+  if (stream->capture && stream->capture->unfreed.erase(data) > 0) return enqueue(stream, [data] { prepare(data); });
+  return breaks_capture() ? cudaErrorInvalidValue : enqueue(stream, [data] { release(data); });
+}
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode /*mode*/) {
+  if (!stream || stream->capture || capture) return cudaErrorIllegalState;
+  capture = stream->capture = new CUgraph_st{stream->device};
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
+  if (!capture || stream->capture != capture) return cudaErrorIllegalState;
+  capture = nullptr;
+  *graph = std::exchange(stream->capture, nullptr);
+  // A graph that keeps what it allocates could be launched only once.
+  if ((*graph)->is_valid && (*graph)->unfreed.empty()) return cudaSuccess;
+  cudaGraphDestroy(std::exchange(*graph, nullptr));
+  return cudaErrorStreamCaptureInvalidated;
+}
+
+cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
+  const Locked runtime;
+  for (void* data : graph->allocations) runtime->queue.emplace_back([data] { prepare(data), release(data); });
+  delete graph;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* ready, cudaGraph_t graph, unsigned long long /*flags*/) {
+  *ready = new CUgraphExec_st{{new CUgraph_st(std::move(*graph)), cudaGraphDestroy}};
+  ++counters.captures;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t ready) {
+  delete ready;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGraphLaunch(cudaGraphExec_t ready, cudaStream_t stream) {
+  if (ready->graph->device != device) return cudaErrorInvalidValue;
+  ++counters.graph_launches;
+  return enqueue(stream, [nodes = ready->graph->nodes] {
+    for (const auto& node : nodes) node();
+  });
 }
 
 cudaError_t cudaHostAlloc(void** data, std::size_t bytes, unsigned /*flags*/) {
@@ -199,6 +270,7 @@ cudaError_t cudaHostAlloc(void** data, std::size_t bytes, unsigned /*flags*/) {
 
 cudaError_t cudaMemcpyAsync(void* to, const void* from, std::size_t bytes, cudaMemcpyKind kind, cudaStream_t stream) {
   const Locked runtime;
+  if (breaks_capture()) return cudaErrorStreamCaptureUnsupported;  // the staging memory will hold something else
   const bool up = kind == cudaMemcpyHostToDevice;
   // From memory that is not pinned, a real copy would quietly wait.
   if (!runtime->is_pinned(up ? from : to, bytes) || !is_allocated(up ? to : from, bytes)) return cudaErrorInvalidValue;

@@ -4,9 +4,11 @@
 #include "gemm.h"
 
 #include <numeric>
+#include <optional>
 
 #include "gemm_pack.h"
 #include "gemm_tile.h"
+#include "map.h"
 
 namespace mantissa::detail::cpu::MANTISSA_SIMD {
 namespace {
@@ -47,6 +49,8 @@ class Rectangle {
       Vec<S>(0.0).store(bias.as<S>() + width - lanes<S>);
       load_run(p_.bias.dtype, p_.bias.data, p_.bias.column_stride, p_.n, bias.as<S>());
     }
+    std::optional<Chain<S>> chain;
+    if (p_.call && p_.call->then) chain.emplace(p_.call->then);
     // Sums between passes are never rounded. They stay in the result if that can hold them.
     const Scratch between(words_ > pass_ && !in_place_ ? p_.m * width * sizeof(S) : 0);
     S* sums = in_place_ ? reinterpret_cast<S*>(out_) : between.as<S>();
@@ -74,7 +78,7 @@ class Rectangle {
         pass.add = continues ? sums + j : p_.bias.data ? bias.as<S>() + j : nullptr;
         pass.add_stride = continues ? pass.sums_stride : 0;
         pass.sums = in_place_ || word + pass_ < words_ ? sums + j : nullptr;
-        run_tiles(pass, j, columns);
+        run_tiles(pass, j, columns, chain && word + pass_ >= words_ ? &*chain : nullptr);
       }
     }
   }
@@ -98,7 +102,7 @@ class Rectangle {
     return {static_cast<const char*>(rows.data), rows.dtype, rows.row_stride, rows.column_stride, p_.k, p_.tf32};
   }
 
-  void run_tiles(const Pass& pass, int64_t first, int64_t count) const {
+  void run_tiles(const Pass& pass, int64_t first, int64_t count, const Chain<S>* chain) const {
     const DType dtype = p_.out.dtype;
     const int64_t size = size_of(dtype);
     const int64_t stride = p_.out.row_stride;
@@ -131,6 +135,10 @@ class Rectangle {
           store_run(dtype, to + row * stride * size, 1, columns, staged + row * panel);
         }
       }
+      if (!chain) continue;
+      const int64_t start = (out_ - p_.call->out[0]->template data<char>()) / size + i * stride + first;
+      for (int64_t row = 0; row < (count == stride ? 1 : rows); ++row)
+        chain->run(start + row * stride, count == stride ? rows * count : count);
     }
   }
 
@@ -225,7 +233,8 @@ void run_matmul(const Call& call) {
                 .out = {out.data(), out.dtype(), shape[2]},
                 .tf32 = static_cast<ProductOp>(call.op) == ProductOp::tf32,
                 .scale = call.in[3] ? *call.in[3]->data<float>() : 1,
-                .bias = bias ? Matrix{bias->data(), bias->dtype(), 0, bias->strides()[0]} : Matrix{}},
+                .bias = bias ? Matrix{bias->data(), bias->dtype(), 0, bias->strides()[0]} : Matrix{},
+                .call = &call},
                {shape[0], a.strides()[0], b.strides()[0], shape[1] * shape[2]});
 }
 

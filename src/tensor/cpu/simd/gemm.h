@@ -1,7 +1,7 @@
 // The matrix product on plain memory, for kernels that are built on it.
 #pragma once
 
-#include "../../dtype.h"
+#include "../../call.h"
 #include "vec.h"
 
 namespace mantissa::detail::cpu::MANTISSA_SIMD {
@@ -30,6 +30,7 @@ struct Product {
   bool tf32 = false;
   double scale = 1;
   Matrix bias = {};
+  const Call* call = nullptr;  // if the product is all or part of a call, whose chain then runs on each finished strip
 };
 
 /// Uses threads, unless the caller is already one of several.

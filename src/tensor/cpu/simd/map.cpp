@@ -1,6 +1,7 @@
 // Elementwise ops: one loop, instantiated for every formula.
+#include "map.h"
+
 #include "../../elementwise.h"
-#include "stream.h"
 #include "vec_math.h"
 
 namespace mantissa::detail::cpu::MANTISSA_SIMD {
@@ -31,57 +32,101 @@ struct Loops {
 };
 
 template <class S>
-void map(const Call& call) {
-  const auto loop = MapFunctions<Loops<S>>::table[call.op][call.variant];
-  const unsigned slots = map_table[call.op].slots[call.variant];
-  const bool is_copy = static_cast<MapOp>(call.op) == MapOp::copy && call.variant == 0;
-  const int64_t count = call.out[0]->numel();
-  const Stream out(*call.out[0]);
-  Stream in[slot_count];
-  for (int s = 0; s < slot_count; ++s) {
-    if (slots >> s & 1 && call.in[s]) new (&in[s]) Stream(*call.in[s], call.out[0]->shape());
-  }
+S single_value(const Call& call, int slot) {
+  const Array* array = call.in[slot];
+  return array ? load_element<S>(array->dtype(), array->data(), 0) : cast_number<S>(call.scalars[slot]);
+}
 
-  parallel_for(ceil_div(count, block), block, [&](int64_t begin, int64_t end) {
-    Buffer<S> buffers[slot_count];
-    Buffer<S> result;
-    const S* values[slot_count] = {};
-    unsigned streamed = 0;
-    for (int s = 0; s < slot_count; ++s) {
-      if (!(slots >> s & 1)) continue;
-      if (call.in[s] && call.in[s]->numel() > 1) {
-        streamed |= 1U << s;
-        continue;
-      }
-      // A single value is spread over its buffer once.
-      const auto value = Vec<S>::all(call.in[s] ? in[s].get<S>(0) : cast_number<S>(call.scalars[s]));
-      for (int64_t i = 0; i < smaller(count, block); i += lanes<S>) value.store(buffers[s] + i);
-      values[s] = buffers[s];
-    }
-    for (int64_t start = begin * block; start < smaller(end * block, count); start += block) {
-      const int64_t n = smaller(block, count - start);
-      S* to = out.place<S>(start, n, result);
-      if (is_copy && streamed && to != result) {  // converting is all the work: skip the buffer
-        in[0].load(start, n, to, S{});
-        continue;
-      }
-      for (int s = 0; s < slot_count; ++s) {
-        if (streamed >> s & 1) values[s] = in[s].read<S>(start, n, buffers[s]);
-      }
-      if (is_copy) {
-        out.store(start, n, values[0]);
-      } else {
-        loop(to, values, n);
-        out.write<S>(start, n, to, result);
-      }
-    }
-  });
+/// The scaler, the schedules and the checks are many ops on one number each, for which streams would be all the cost.
+template <class S>
+void map_one(const Call& call) {
+  alignas(64) S vectors[slot_count + 1][lanes<S>];
+  const S* values[slot_count] = {vectors[0], vectors[1], vectors[2], vectors[3], vectors[4]};
+  for (int s = 0; s < slot_count; ++s) {
+    if (map_table[call.op].slots[call.variant] >> s & 1) Vec<S>::all(single_value<S>(call, s)).store(vectors[s]);
+  }
+  MapFunctions<Loops<S>>::table[call.op][call.variant](vectors[slot_count], values, 1);
+  store_element(call.out[0]->dtype(), call.out[0]->data(), 0, vectors[slot_count][0]);
 }
 
 }  // namespace
 
+template <class S>
+struct Chain<S>::Stage {
+  Stage(const Call& call, const S* previous)
+      : loop(MapFunctions<Loops<S>>::table[call.op][call.variant]),
+        is_copy(static_cast<MapOp>(call.op) == MapOp::copy && call.variant == 0),
+        out(*call.out[0]) {
+    for (int s = 0; s < slot_count; ++s) {
+      if (!(map_table[call.op].slots[call.variant] >> s & 1)) continue;
+      const Array* array = call.in[s];
+      if (array && !array->data()) {
+        values[s] = previous;
+      } else if (array && array->numel() > 1) {
+        new (&in[s]) Stream(*array, call.out[0]->shape());
+        streamed |= 1U << s;
+      } else {  // a single value is spread over its buffer once
+        const auto value = Vec<S>::all(single_value<S>(call, s));
+        for (int64_t i = 0; i < smaller(call.out[0]->numel(), block); i += lanes<S>) value.store(buffers[s] + i);
+        values[s] = buffers[s];
+      }
+    }
+  }
+
+  void run(int64_t start, int64_t n) {
+    S* to = out.data ? out.place<S>(start, n, result) : result;
+    const bool converts = is_copy && streamed && (to != result || !out.data);  // then loading is all the work
+    if (converts) in[0].load(start, n, to, S{});
+    for (int s = 0; s < slot_count && !converts; ++s) {
+      if (streamed >> s & 1) values[s] = in[s].template read<S>(start, n, buffers[s]);
+    }
+    if (is_copy && out.data && !converts) return out.store(start, n, values[0]);
+    if (!converts) loop(to, values, n);
+    if (out.data) return out.write<S>(start, n, to, result);
+    if (out.dtype == dtype_of<S> || out.dtype == DType::boolean) return;
+    Buffer<S> codes;  // the next stage must see the value as it would have been stored
+    store_run<S>(out.dtype, codes, 1, round_up(n, lanes<S>), result);
+    load_run<S>(out.dtype, codes, 1, round_up(n, lanes<S>), result);
+  }
+
+  typename Loops<S>::Function loop;
+  bool is_copy;
+  unsigned streamed = 0;
+  const S* values[slot_count] = {};
+  Stream out, in[slot_count];
+  Buffer<S> buffers[slot_count], result;
+};
+
+template <class S>
+std::size_t Chain<S>::length(const Call* first) {
+  return first ? 1 + length(first->then) : 0;
+}
+
+template <class S>
+Chain<S>::Chain(const Call* first) : length_(length(first)), stages_(length_ * sizeof(Stage)) {
+  for (Stage *stage = stages_.as<Stage>(), *previous = nullptr; first; first = first->then, previous = stage++) {
+    new (stage) Stage(*first, previous ? previous->result.values : nullptr);
+  }
+}
+
+template <class S>
+void Chain<S>::run(int64_t start, int64_t count) const {
+  for (const int64_t end = start + count; start < end; start += block) {
+    for (std::size_t i = 0; i < length_; ++i) stages_.as<Stage>()[i].run(start, smaller(block, end - start));
+  }
+}
+
+template class Chain<float>;
+template class Chain<double>;
+
 void run_map(const Call& call) {
-  if (call.out[0]->numel() > 0) with_compute_type(call.compute, [&]<class S>(S) { map<S>(call); });
+  const int64_t count = call.out[0]->numel();
+  with_compute_type(call.compute, [&]<class S>(S) {
+    if (count <= 1) return count == 1 ? map_one<S>(call) : void();
+    parallel_for(ceil_div(count, block), call.then ? 2 * block : block, [&](int64_t begin, int64_t end) {
+      Chain<S>(&call).run(begin * block, smaller(end * block, count) - begin * block);
+    });
+  });
 }
 
 }  // namespace mantissa::detail::cpu::MANTISSA_SIMD

@@ -7,7 +7,7 @@ namespace mantissa::detail::cpu::MANTISSA_SIMD {
 
 void run_quantize(const Call& call) {
   constexpr int64_t most_pieces = 64;
-  const int64_t count = call.in[0]->numel();
+  const int64_t count = call.in[2] && *call.in[2]->data<std::uint8_t>() != 0 ? 0 : call.in[0]->numel();
   const Stream in(*call.in[0]);
   const Stream out = call.out[1] ? Stream(*call.out[1]) : in;
   const float scale = call.in[1] ? *call.in[1]->data<float>() : 1;

@@ -1,0 +1,81 @@
+// A recorded program as plain data: kernel calls, and the buffers that they read and write.
+#pragma once
+
+#include "../call.h"
+
+namespace mantissa::detail {
+
+/// Where a buffer's memory is while the program runs.
+enum class Home : std::uint8_t {
+  workspace,  ///< a temporary, at `offset` in memory that is reused
+  outside,    ///< storage that someone else owns: a weight, a moment, a constant
+  input,      ///< an argument of the call
+  nowhere,    ///< a value that passes from one fused call to the next in registers, or one that is not used at all
+};
+
+struct Buffer {
+  Home home = Home::workspace;
+  std::shared_ptr<Storage> stand_in = {};  // what the program's arrays are views of; it owns no memory
+  std::weak_ptr<Storage> original = {};
+  std::uint64_t revision = 0;  // of the original
+  std::int64_t offset = 0;
+  Shape shape = {};  // for the listing
+};
+
+/// An operand. An absent one has no view.
+struct Value {
+  Array view = {};
+  std::size_t buffer = 0;
+};
+
+struct Instruction {
+  Call call;  // without its operands
+  std::vector<Value> out, in;
+  bool fused = false;  // a map that runs in the same pass as the instruction before it
+};
+
+struct Code {
+  Device device;
+  std::vector<Buffer> buffers;  // the inputs come first
+  std::vector<Instruction> instructions;
+  std::vector<Value> results;
+  std::int64_t workspace_bytes = 0;
+};
+
+/// Calls `visit(value, is_written)` for each operand that is present.
+template <class SomeInstruction, class Visit>
+void for_each_operand(SomeInstruction& instruction, const Visit& visit) {
+  for (auto* list : {&instruction.in, &instruction.out}) {
+    for (auto& value : *list) {
+      if (value.view.defined()) visit(value, list == &instruction.out);
+    }
+  }
+}
+
+// The passes, in their order. None changes a bit of any result.
+
+/// Reads the earlier result of a cast that is repeated, and the source of a copy that changes nothing.
+void drop_repeats(Code& code);
+/// Drops the calls that no result, no outside state and no check depends on.
+void drop_dead(Code& code);
+/// Joins each elementwise call to the chain, or on the CPU the product, that makes one of its inputs.
+void fuse(Code& code);
+/// Places the temporaries in the workspace, such that those which are alive together do not overlap.
+void plan_memory(Code& code);
+
+std::string to_string(const Code& code);
+
+/// When a buffer is used, counted in instructions. A result lasts beyond them all.
+struct Lifetime {
+  std::size_t first = SIZE_MAX, last = 0;
+  std::size_t writes = 0, last_write = 0;
+};
+std::vector<Lifetime> lifetimes(const Code& code);
+
+/// Whether two buffers could share memory. An input may be a view of another, or of outside state.
+bool may_overlap(const Code& code, std::size_t a, std::size_t b);
+
+/// Whether a call checks its data, and so may throw.
+bool can_fail(const Call& call);
+
+}  // namespace mantissa::detail

@@ -1,0 +1,100 @@
+// Gives each temporary a place in the workspace, by running an allocator once over the program's lifetimes.
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "../portable.h"
+#include "code.h"
+
+namespace mantissa::detail {
+namespace {
+
+using std::int64_t;
+
+/// Best fit. The last hole is open-ended, so there is always room.
+class Holes {
+ public:
+  int64_t take(int64_t bytes) {
+    auto best = std::prev(sizes_.end());
+    for (auto hole = sizes_.begin(); hole != sizes_.end(); ++hole) {
+      if (hole->second >= bytes && hole->second < best->second) best = hole;
+    }
+    const auto [offset, size] = *best;
+    sizes_.erase(best);
+    if (size > bytes) sizes_[offset + bytes] = size - bytes;
+    return offset;
+  }
+
+  void give(int64_t offset, int64_t bytes) {
+    if (const auto next = sizes_.extract(offset + bytes)) bytes += next.mapped();
+    const auto after = sizes_.lower_bound(offset);
+    if (after != sizes_.begin() && std::prev(after)->first + std::prev(after)->second == offset) {
+      std::prev(after)->second += bytes;
+    } else {
+      sizes_[offset] = bytes;
+    }
+  }
+
+ private:
+  std::map<int64_t, int64_t> sizes_{{0, INT64_MAX}};  // by offset
+};
+
+/// Whether instructions [first, last] use a buffer only as element i of a map does: whole, and in order.
+bool is_used_in_step(const Code& code, std::size_t buffer, std::size_t first, std::size_t last) {
+  bool in_step = true;
+  for (std::size_t i = first; i <= last; ++i) {
+    const Instruction& now = code.instructions[i];
+    for_each_operand(now, [&](const Value& value, bool is_written) {
+      if (value.buffer != buffer) return;
+      in_step &= (is_written || now.call.kind == Kind::map) && value.view.covers_storage() &&
+                 value.view.numel() == now.out[0].view.numel();
+    });
+  }
+  return in_step;
+}
+
+}  // namespace
+
+void plan_memory(Code& code) {
+  const std::vector<Lifetime> lives = lifetimes(code);
+  const int64_t alignment = code.device.is_cuda() ? 256 : 64;
+  auto bytes = [&](std::size_t buffer) {
+    return round_up(std::max<int64_t>(static_cast<int64_t>(code.buffers[buffer].stand_in->bytes), 1), alignment);
+  };
+  for (std::size_t buffer = 0; buffer < lives.size(); ++buffer) {
+    if (code.buffers[buffer].home == Home::workspace && lives[buffer].first == SIZE_MAX)
+      code.buffers[buffer].home = Home::nowhere;
+  }
+
+  Holes holes;
+  std::vector<bool> holds(code.buffers.size());  // its place, now
+  std::vector<std::size_t> dying;
+  for (std::size_t i = 0, head = 0; i < code.instructions.size(); ++i) {
+    const Instruction& now = code.instructions[i];
+    if (!now.fused) {  // the calls of a chain run together, so nothing is freed among them
+      for (const std::size_t buffer : std::exchange(dying, {})) {
+        if (holds[buffer]) holes.give(code.buffers[buffer].offset, bytes(buffer));
+        holds[buffer] = false;
+      }
+      head = i;
+    }
+    for_each_operand(now, [&](const Value& value, bool is_written) {
+      Buffer& buffer = code.buffers[value.buffer];
+      if (buffer.home != Home::workspace) return;
+      if (lives[value.buffer].last == i) dying.push_back(value.buffer);
+      if (holds[value.buffer]) return;
+      // A map may write over an input that nothing reads later, which keeps the memory in the cache.
+      const auto spent = std::ranges::find_if(now.in, [&](const Value& in) {
+        return is_written && now.call.kind == Kind::map && in.view.defined() && holds[in.buffer] &&
+               lives[in.buffer].last == i && in.view.bytes() == value.view.bytes() && value.view.covers_storage() &&
+               is_used_in_step(code, in.buffer, head, i);
+      });
+      if (spent != now.in.end()) holds[spent->buffer] = false;
+      buffer.offset = spent != now.in.end() ? code.buffers[spent->buffer].offset : holes.take(bytes(value.buffer));
+      holds[value.buffer] = true;
+      code.workspace_bytes = std::max(code.workspace_bytes, buffer.offset + bytes(value.buffer));
+    });
+  }
+}
+
+}  // namespace mantissa::detail

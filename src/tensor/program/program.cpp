@@ -1,0 +1,107 @@
+#include "program.h"
+
+#include <algorithm>
+
+#include "../kernels.h"
+#include "../message.h"
+
+namespace mantissa::detail {
+
+Program::Program(Recorder&& recording)
+    : code_(std::move(recording.code_)), constants_(std::move(recording.kept_)), guards_(std::move(recording.guards_)) {
+  code_.device = recording.device_.value_or(Device::cpu());
+  recorded_ = code_;
+  for (const auto pass : {drop_repeats, drop_dead, fuse, plan_memory}) pass(code_);
+
+  const std::vector<Lifetime> lives = lifetimes(code_);
+  for (std::size_t i = 0; i < code_.buffers.size(); ++i) {
+    Buffer& buffer = code_.buffers[i];
+    if (buffer.home == Home::input) writes_input_.push_back(lives[i].writes > 0);
+    if (buffer.home != Home::outside) continue;
+    const std::shared_ptr<Storage> storage = buffer.original.lock();
+    if (!storage) {
+      fail("compile", "cannot record a function that replaces a tensor of shape ", buffer.shape,
+           " that it has read, because every replay would read the old one: write to it with += or copy_, or pass it "
+           "in and return the new one");
+    }
+    buffer.revision = storage->revision;
+    buffer.stand_in->data = storage->data;
+    outside_.push_back({storage.get(), &buffer, lives[i].writes > 0});
+  }
+
+  for (const Instruction& now : code_.instructions) {
+    for (const auto* list : {&now.out, &now.in}) {
+      for (const Value& value : *list) operands_.push_back(if_defined(value.view));
+    }
+  }
+  calls_.reserve(code_.instructions.size());
+  const Array* const* next = operands_.data();
+  for (const Instruction& now : code_.instructions) {
+    Call& call = calls_.emplace_back(now.call);
+    call.out = {next, now.out.size()};
+    call.in = {next + now.out.size(), now.in.size()};
+    next += now.out.size() + now.in.size();
+    if (now.fused) {
+      (&call - 1)->then = &call;
+    } else {
+      launches_.push_back(&call);
+    }
+  }
+}
+
+bool Program::is_stale() const {
+  return std::ranges::any_of(outside_, [](const Outside& o) {
+    return o.buffer->original.expired() || o.storage->revision != o.buffer->revision;
+  });
+}
+
+bool Program::guards_hold() const {
+  return std::ranges::all_of(guards_, [](const Guard& holds) { return holds(); });
+}
+
+void Program::bind(char* workspace) {
+  for (const Buffer& buffer : code_.buffers) {
+    if (buffer.home == Home::workspace) buffer.stand_in->data = workspace + buffer.offset;
+  }
+  workspace_ = workspace;
+  graph_ = {};
+}
+
+void Program::run(std::span<const Array* const> inputs, const Array& workspace) {
+  if (workspace.data<char>() != workspace_) bind(workspace.data<char>());
+  const bool stages = code_.device.is_cuda();  // a graph freezes its pointers
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    const Array& input = *inputs[i];
+    Storage& stand_in = *code_.buffers[i].stand_in;
+    if (stages && staged_.size() == i) {
+      const Array room({static_cast<std::int64_t>(stand_in.bytes) / size_of(input.dtype())}, input.dtype(),
+                       code_.device);
+      staged_.push_back(room.view(input.shape(), input.strides()));
+    }
+    if (stages) copy_into(staged_[i], input);
+    stand_in.data = (stages ? staged_[i] : input).data();
+    if (writes_input_[i]) ++input.storage()->version;
+  }
+  for (const Outside& state : outside_) {
+    if (state.is_written) ++state.storage->version;
+  }
+  run_calls();
+  for (std::size_t i = 0; i < staged_.size(); ++i) {
+    if (writes_input_[i]) copy_into(*inputs[i], staged_[i]);
+  }
+}
+
+// The first run makes handles and plans, which cannot be made while a graph is being captured.
+void Program::run_calls() {
+  Backend& device = backend(code_.device);
+  if (code_.device.is_cuda() && is_warm_) {
+    const std::thread::id thread = std::this_thread::get_id();  // kernels report their errors to it
+    if (!graph_ || graph_thread_ != thread) graph_ = device.capture(launches_);
+    graph_thread_ = thread;
+    return graph_();
+  }
+  for (const Call* call : launches_) device.run(*call);
+  is_warm_ = true;
+}
+
+}  // namespace mantissa::detail

@@ -1,0 +1,84 @@
+#include "recorder.h"
+
+#include "../kernels.h"
+#include "../message.h"
+
+namespace mantissa::detail {
+
+void refuse_in_recording(const char* op, const char* what, const char* remedy) {
+  if (recorder()) fail(op, "compile cannot record ", what, ": ", remedy);
+}
+
+void Recorder::use_device(const char* op, Device device) {
+  if (device_ && device != *device_) {
+    fail(op, "compile records for one device, but this uses ", device, " as well as ", *device_,
+         ": move the inputs before the call, and make new tensors on their device");
+  }
+  device_ = device;
+}
+
+Array Recorder::input(const Array& given) {
+  use_device("compile", given.device());
+  std::int64_t span = given.numel() > 0 ? 1 : 0;
+  for (std::size_t i = 0; span > 0 && i < given.rank(); ++i) span += (given.shape()[i] - 1) * given.strides()[i];
+  // The argument may start anywhere in its storage, and elsewhere the next time, so it is seen as one of its own.
+  const auto storage =
+      std::make_shared<Storage>(given.data(), span * size_of(given.dtype()), given.device(), given.storage());
+  storage->is_excluded = given.storage()->is_excluded;
+  Array array = Array(storage, given.dtype()).view(given.shape(), given.strides());
+  code_.buffers[value_of(array).buffer].home = Home::input;
+  return array;
+}
+
+std::shared_ptr<Storage> Recorder::trace(std::size_t bytes, Device device) {
+  auto storage = std::make_shared<Storage>(nullptr, bytes, device, nullptr);
+  storage->is_traced = true;
+  value_of(Array(storage, DType::u8));
+  return storage;
+}
+
+Value Recorder::value_of(const Array& array) {
+  const std::shared_ptr<Storage>& storage = array.storage();
+  const auto [found, is_new] = indices_.emplace(storage.get(), code_.buffers.size());
+  if (is_new) {
+    code_.buffers.push_back({storage->is_traced ? Home::workspace : Home::outside,
+                             std::make_shared<Storage>(nullptr, storage->bytes, storage->device, nullptr), storage});
+  }
+  Buffer& buffer = code_.buffers[found->second];
+  if (is_new || storage->is_traced) buffer.shape = array.shape();
+  return {array.rebased(buffer.stand_in, array.dtype()), found->second};
+}
+
+void Recorder::add(const Call& call) {
+  use_device(call.name, (call.out[0] ? call.out[0] : call.in[0])->device());
+  Instruction instruction{call, {}, {}};
+  instruction.call.out = instruction.call.in = {};
+  const unsigned read = call.kind == Kind::map ? map_table[call.op].slots[call.variant] : 0;
+  for (const Array* array : call.in) {
+    const bool is_read = array && (call.kind != Kind::map || read >> instruction.in.size() & 1);
+    instruction.in.push_back(is_read ? value_of(*array) : Value{});
+  }
+  for (const Array* array : call.out) instruction.out.push_back(array ? value_of(*array) : Value{});
+  code_.instructions.push_back(std::move(instruction));
+}
+
+Array Recorder::constant(const Array& values) {
+  kept_.push_back(values.storage());
+  return clone(values);
+}
+
+void Recorder::guard(const void* subject, Guard holds) {
+  if (guarded_.insert(subject).second) guards_.push_back(std::move(holds));
+}
+
+void Recorder::release() {
+  for (Buffer& buffer : code_.buffers) {
+    const std::shared_ptr<Storage> storage = buffer.original.lock();
+    if (!storage || !storage->is_traced) continue;
+    storage->borrow(filled({static_cast<std::int64_t>(storage->bytes)}, 0, DType::u8, storage->device).storage());
+    storage->is_traced = false;
+    buffer.home = Home::outside;
+  }
+}
+
+}  // namespace mantissa::detail
