@@ -72,8 +72,6 @@ CUDA_STAMP := $(call stamp,cuda-flags,$(CUDA) $(CUDA_ARCHS) $(CUDA_LIB))
 # Each folder is compiled as one unit, so names in it must differ even in unnamed namespaces. See tools/units.
 units = $(shell tools/units $(BUILD)/units $(sort $(1)))
 objects = $(patsubst %,$(BUILD)/obj/%.o,$(basename $(1)))
-vpath %.cpp $(BUILD)/units
-vpath %.cu $(BUILD)/units
 
 say = @mkdir -p $(@D) && echo "  $(1) $@"
 Q := $(if $(V),,@)
@@ -260,5 +258,9 @@ format:
 
 clean:
 	rm -rf $(BUILD)
+
+# Last, because make remembers what a folder held when it first looked.
+vpath %.cpp $(BUILD)/units
+vpath %.cu $(BUILD)/units
 
 -include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)

@@ -5,6 +5,8 @@
 #include <cstdio>
 #include <filesystem>
 #include <iostream>
+#include <numbers>
+#include <numeric>
 
 #include "support/cli.h"
 #include "support/corpus.h"
@@ -15,15 +17,24 @@ using std::int64_t;
 using support::Arguments;
 
 /// The flags that make a run what it is. A checkpoint keeps them, so --resume needs none of them again.
-static const std::vector<std::string> run_flags = {"precision", "text",    "tokens",  "gpt2",  "steps",
-                                                   "batch",     "context", "layers",  "heads", "width",
-                                                   "dropout",   "lr",      "in-order"};
+static const std::vector<std::string> run_flags = {"precision", "text",    "tokens",   "gpt2",  "steps",
+                                                   "batch",     "context", "layers",   "heads", "width",
+                                                   "dropout",   "lr",      "in-order", "seed"};
 
 static volatile std::sig_atomic_t interrupted = 0;
 
 static void interrupt(int signal) {
   interrupted = signal;
   std::signal(signal, SIG_DFL);  // a second one stops the program at once
+}
+
+/// Windows start `stride` apart, around the training text as on a ring. Steps of the golden ratio of its length spread
+/// every batch and every stretch of the run evenly over it, where independent draws would miss a fifth and repeat more.
+static Tensor window_starts(int64_t step, int64_t batch, int64_t places, int64_t origin, int64_t stride) {
+  std::vector<int64_t> starts(batch);
+  for (int64_t i = 0; i < batch; ++i)
+    starts[i] = static_cast<int64_t>((origin + __int128_t{step * batch + i} * stride) % places);
+  return from_vector(starts, {batch});
 }
 
 static Tensor loss_on(const support::Gpt& model, const Tensor& inputs, const Tensor& targets, Reduction reduction) {
@@ -126,6 +137,11 @@ static void train(const Arguments& given) {
                                                   : corpus.encode(args.text("prompt"));
   model.to(device);
   precision.setup(model);
+  const int64_t places = training.numel() - context;
+  const int64_t origin = args.is_set("in-order") ? 0 : randint(0, places, {}).to_vector<int64_t>()[0];
+  auto stride =
+      args.is_set("in-order") ? context : static_cast<int64_t>(static_cast<double>(places) / std::numbers::phi);
+  while (!args.is_set("in-order") && std::gcd(stride, places) > 1) ++stride;  // or the ring would close early
 
   std::vector<Tensor> matrices, vectors;
   for (const Tensor& parameter : model.parameters()) (parameter.dim() == 2 ? matrices : vectors).push_back(parameter);
@@ -156,17 +172,13 @@ static void train(const Arguments& given) {
   if (step > 0) std::printf("resuming after step %ld\n", static_cast<long>(step));
   for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, interrupt);
   const Tensor offsets = arange(context + 1, {}, device);
-  const int64_t batches = (training.numel() - 1) / (batch * context);
-  if (args.is_set("in-order") && batches == 0)
-    throw std::runtime_error(corpus.name + " is too short for one batch in order");
   auto loss = [&](const Tensor& inputs, const Tensor& targets) {
     return loss_on(model, inputs, targets, Reduction::mean);
   };
   const auto learn = support::training_step(args, precision, adam, loss, {.clip_norm = 1});
   const support::Stopwatch clock;
   while (step < steps && !interrupted) {
-    const Tensor first = args.is_set("in-order") ? (arange(batch, {}, device) + step % batches * batch) * context
-                                                 : randint(0, training.numel() - context, {batch}, DType::i64, device);
+    const Tensor first = window_starts(step, batch, places, origin, stride).to(device);
     const Tensor windows = reshape(index_select(training, 0, flatten(unsqueeze(first, 1) + offsets)), {batch, -1});
     const amp::StepReport report = learn(slice(windows, 1, 0, -1), slice(windows, 1, 1));
     if (++step % log_every == 0 || step == steps) {
@@ -218,7 +230,7 @@ int main(int argc, char** argv) {
                    {"width", "128", "its width"},
                    {"dropout", "0", "the rate of dropout"},
                    {"lr", "1e-3", "the learning rate, after a warm-up of a twentieth of the steps"},
-                   {"in-order", "", "take the windows one after another, not at random", Takes::nothing},
+                   {"in-order", "", "take the windows one after another, not spread over the text", Takes::nothing},
                    {"log-every", "100", "steps between lines of output"},
                    {"checkpoint", "", "save the run to this file"},
                    {"save-every", "500", "steps between saves"},

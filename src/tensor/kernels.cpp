@@ -97,7 +97,7 @@ Array cast_weight(const Array& array, DType dtype) {
   Storage& storage = *array.storage();
   if (!storage.is_weight || array.numel() == 0) return convert(array, dtype);
 
-  const Array whole(array.storage(), array.dtype());
+  const Array whole = array.covers_storage() ? array : Array(array.storage(), array.dtype());
   if (recorder()) return array.rebased(convert(whole, dtype).storage(), dtype);  // a pass drops the repeats
 
   static std::mutex mutex;  // threads may run one model's forward pass together

@@ -7,7 +7,7 @@ void Layout::merge_axes(const Array& array, const Shape& shape, std::size_t move
   const std::size_t extra = axes - array.rank();
   sizes[0] = strides[0] = 1;
   for (std::size_t i = axes; i-- > 0;) {
-    const std::size_t axis = (i + axes - moved) % axes;
+    const std::size_t axis = i >= moved ? i - moved : i + axes - moved;
     if (shape[axis] == 1) continue;
     const std::int64_t stride = axis >= extra && array.shape()[axis - extra] != 1 ? array.strides()[axis - extra] : 0;
     const int last = rank - 1;

@@ -50,8 +50,11 @@ std::string to_string(const Code& code) {
                   home == Home::input ? text("input ", value.buffer) : "state", "\n");
   };
 
+  for (const Instruction& now : code.instructions) for_each_operand(now, declare);
+  for (const Value& result : code.results) {
+    if (result.view.defined()) declare(result, false);
+  }
   for (const Instruction& now : code.instructions) {
-    for_each_operand(now, declare);
     std::string arguments;
     if (now.call.kind == Kind::map) {
       for (std::size_t slot = 0; slot < slot_count; ++slot) {
@@ -69,9 +72,6 @@ std::string to_string(const Code& code) {
       return text(name(value), ": ", is_one_matrix ? value.view.selected(0, 0) : value.view);
     });
     lines += text(now.fused ? "  + " : "", made, made.empty() ? "" : " = ", name_of(now), "(", arguments, ")\n");
-  }
-  for (const Value& result : code.results) {
-    if (result.view.defined()) declare(result, false);
   }
   lines += text("return ", listed(code.results, name), "\n");
   return code.workspace_bytes > 0 ? text(lines, "workspace: ", code.workspace_bytes, " bytes\n") : lines;

@@ -17,6 +17,7 @@ constexpr int64_t b_block_bytes = vector_bytes == 64 ? 512 * 1024 : 256 * 1024; 
 constexpr int64_t deepest_pass_bytes = vector_bytes == 64 ? 4096 : 2048;         // of one line of a block
 constexpr int64_t most_rows = 171 * tile_rows;                                   // these two bound the working memory
 constexpr int64_t most_columns = 2048;
+constexpr std::size_t most_unpacked_bytes = 48 * 1024;
 
 /// Rows [row, row + rows) and columns [column, column + columns) of a product.
 Product part_of(Product p, int64_t row, int64_t rows, int64_t column, int64_t columns) {
@@ -40,12 +41,20 @@ class Rectangle {
     const Operand<S, pairs> a = lines_of(p_.a);
     const Operand<S, pairs> b = lines_of(p_.b.transposed());
     const int64_t a_stride = round_up(pass_, lanes<S>) | lanes<S>;  // an odd number of vectors spreads over the cache
-    const int64_t b_columns = b_block_bytes / static_cast<int64_t>(sizeof(S)) / pass_ / panel * panel;
+    const int64_t b_columns = quotient(b_block_bytes / sizeof(S) / panel, pass_) * panel;
+    // The tile reads an operand where it is, if that needs no conversion and its strides keep it in the cache.
+    auto is_near = [&](const Operand<S, pairs>& x) {
+      return !pairs && x.is_native() && x.depth * x.depth_stride * sizeof(S) <= most_unpacked_bytes;
+    };
+    const bool packs_a = !a.is_words() && !is_near(a);
+    const bool packs_b = !is_near(b) || b.line_stride != 1 || p_.n != width;
 
-    const Scratch packed_b(pass_ * smaller(b_columns, round_up(p_.n, panel)) * sizeof(S));
+    const Scratch packed_b(packs_b ? pass_ * smaller(b_columns, round_up(p_.n, panel)) * sizeof(S) : 0);
+    const Scratch packed_a(packs_a ? p_.m * a_stride * sizeof(S) : 0);
     const Scratch bias(p_.bias.data ? width * sizeof(S) : 0);
-    const Scratch packed_a(a.is_words() ? 0 : p_.m * a_stride * sizeof(S));
-    if (p_.bias.data) {
+    if (p_.bias.dtype == dtype_of<S> && p_.bias.data && p_.bias.column_stride == 1) {
+      copy_padded(static_cast<const S*>(p_.bias.data), p_.n, bias.as<S>(), S{0});
+    } else if (p_.bias.data) {
       Vec<S>(0.0).store(bias.as<S>() + width - lanes<S>);
       load_run(p_.bias.dtype, p_.bias.data, p_.bias.column_stride, p_.n, bias.as<S>());
     }
@@ -56,24 +65,32 @@ class Rectangle {
     S* sums = in_place_ ? reinterpret_cast<S*>(out_) : between.as<S>();
 
     for (int64_t word = 0; word == 0 || word < words_; word += pass_) {
-      Pass pass{.depth = smaller(pass_, words_ - word),
+      const int64_t depth = smaller(pass_, words_ - word);
+      Pass pass{.depth = depth,
+                .a = packed_a.as<S>(),
+                .a_stride = a_stride,
                 .b = packed_b.as<S>(),
+                .b_column_step = depth,
                 .sums_stride = in_place_ ? p_.out.row_stride : width};
-      if (a.is_words()) {
+      if (packs_a) {
+        a.from(0, word).pack(true, p_.m, depth,
+                             [to = packed_a.as<S>(), a_stride](int64_t i, int64_t k) { return to + i * a_stride + k; });
+      } else {
         pass.a = reinterpret_cast<const S*>(a.from(0, word).data);
         pass.a_stride = a.line_stride / a.per_word;
-      } else {
-        a.from(0, word).pack(true, p_.m, pass.depth,
-                             [to = packed_a.as<S>(), a_stride](int64_t i, int64_t k) { return to + i * a_stride + k; });
-        pass.a = packed_a.as<S>();
-        pass.a_stride = a_stride;
+        pass.a_step = a.depth_stride;
       }
       for (int64_t j = 0; j < p_.n; j += b_columns) {
         const int64_t columns = smaller(b_columns, p_.n - j);
-        b.from(j, word).pack(false, pass.depth, columns,
-                             [to = packed_b.as<S>(), depth = pass.depth](int64_t k, int64_t c) {
-                               return to + (c / panel * depth + k) * panel + c % panel;
-                             });
+        if (packs_b) {
+          b.from(j, word).pack(false, depth, columns, [to = packed_b.as<S>(), depth](int64_t k, std::uint64_t c) {
+            return to + (c / panel * depth + k) * panel + c % panel;
+          });
+        } else {
+          pass.b = reinterpret_cast<const S*>(b.from(j, word).data);
+          pass.b_stride = b.depth_stride;
+          pass.b_column_step = 1;
+        }
         const bool continues = word > 0 || p_.accumulates;
         pass.add = continues ? sums + j : p_.bias.data ? bias.as<S>() + j : nullptr;
         pass.add_stride = continues ? pass.sums_stride : 0;
@@ -90,9 +107,10 @@ class Rectangle {
   struct Pass {
     int64_t depth = 0;
     const S* a = nullptr;
-    int64_t a_stride = 0;
+    int64_t a_stride = 0, a_step = 1;
     const S* b = nullptr;
-    const S* add = nullptr;  // the bias in the first pass, and the sums so far in later ones
+    int64_t b_stride = panel, b_column_step = 0;  // the panel of column j starts j steps on
+    const S* add = nullptr;                       // the bias in the first pass, and the sums so far in later ones
     int64_t add_stride = 0;
     S* sums = nullptr;  // where they go, unless they are to be rounded into the result
     int64_t sums_stride = 0;
@@ -108,7 +126,7 @@ class Rectangle {
     const int64_t stride = p_.out.row_stride;
     alignas(64) S staged[tile_rows * panel];
 
-    for (int64_t i = 0; i < p_.m; i += tile_rows) {
+    for (int64_t i = 0, chained = 0; i < p_.m; i += tile_rows) {
       const int64_t rows = smaller<int64_t>(tile_rows, p_.m - i);
       for (int64_t j = 0; j < count; j += panel) {
         const int64_t columns = smaller(panel, count - j);
@@ -116,7 +134,9 @@ class Rectangle {
         Tile<S> tile{.depth = pass.depth,
                      .a = pass.a + i * pass.a_stride,
                      .a_stride = pass.a_stride,
-                     .b = pass.b + j * pass.depth,
+                     .a_step = pass.a_step,
+                     .b = pass.b + j * pass.b_column_step,
+                     .b_stride = pass.b_stride,
                      .scale = static_cast<S>(p_.scale),
                      .add = pass.add ? pass.add + i * pass.add_stride + j : nullptr,
                      .add_stride = pass.add_stride,
@@ -131,14 +151,18 @@ class Rectangle {
         }
         tile_function<S, pairs>(rows, ceil_div(columns, lanes<S>))(tile);
         if (tile.out != staged) continue;
-        for (int64_t row = 0; row < rows; ++row) {
-          store_run(dtype, to + row * stride * size, 1, columns, staged + row * panel);
+        for (int64_t row = 0; row < rows; ++row, to += stride * size) {
+          const S* sums = staged + row * panel;
+          dtype == dtype_of<S> ? copy_unpadded(sums, columns, reinterpret_cast<S*>(to))
+                               : store_run(dtype, to, 1, columns, sums);
         }
       }
-      if (!chain) continue;
-      const int64_t start = (out_ - p_.call->out[0]->template data<char>()) / size + i * stride + first;
-      for (int64_t row = 0; row < (count == stride ? 1 : rows); ++row)
-        chain->run(start + row * stride, count == stride ? rows * count : count);
+      // The chain takes finished rows while they are in the L1 cache, but enough at a time to be worth the call.
+      if (!chain || (i + rows < p_.m && (i + rows - chained) * count < block)) continue;
+      const int64_t origin = quotient(out_ - p_.call->out[0]->template data<char>(), size) + first;
+      for (const int64_t step = count == stride ? i + rows - chained : 1; chained < i + rows; chained += step) {
+        chain->run(origin + chained * stride, step * count);
+      }
     }
   }
 
@@ -171,7 +195,7 @@ struct Batch {
 /// Cuts each product into a grid of rectangles, enough for all threads, such that the least is packed twice.
 void multiply_all(const Product& p, const Batch& batch) {
   if (batch.count == 0 || p.m == 0 || p.n == 0) return;
-  const int64_t vector = vector_bytes / size_of(compute_type(p.a.dtype));
+  const int64_t vector = p.a.dtype == DType::f64 ? lanes<double> : lanes<float>;
   const int64_t work = batch.count * p.m * p.n * (p.k + 16) / 16;
   const int64_t threads = threads_for(work);
   if (threads == 1 && batch.count == 1 && p.m <= most_rows && p.n <= most_columns) return run_rectangle(p);

@@ -46,6 +46,10 @@ struct Operand {
     const bool along = runs_along_depth();
     const char* start = along ? at(index, first * per_word) : at(first, index * per_word);
     const int64_t stride = along ? depth_stride : line_stride;
+    if (!pairs && count % lanes<S> != 0 && stride == 1 && is_native()) {
+      copy_padded(reinterpret_cast<const S*>(start), count, buffer, S{0});
+      return buffer;
+    }
     if (count % lanes<S> != 0) {
       Vec<S>(0.0).store(buffer + count / lanes<S> * lanes<S>);
     } else if (stride == 1 && is_native() && (!pairs || (along && 2 * (first + count) <= depth))) {
@@ -119,7 +123,7 @@ struct Operand {
 
   /// Takes as many strips as a vector has lanes, and transposes them in registers, one square at a time.
   template <class Place>
-  void pack_transposed(int64_t outer, int64_t inner, const Place& place) const {
+  [[gnu::flatten]] void pack_transposed(int64_t outer, int64_t inner, const Place& place) const {
     constexpr int side = lanes<S>;
     alignas(64) S buffers[side][longest_strip];
     for (int64_t i = 0; i < inner; i += side) {

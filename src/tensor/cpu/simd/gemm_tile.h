@@ -24,9 +24,10 @@ constexpr int64_t tile_columns = tile_vectors* lanes<S>;
 template <class S>
 struct Tile {
   int64_t depth;
-  const S* a;  // rows of `depth` words
-  int64_t a_stride;
-  const S* b;  // `depth` rows of `tile_columns` words
+  const S* a;  // rows of `depth` words, which are `a_step` apart
+  int64_t a_stride, a_step;
+  const S* b;  // `depth` rows
+  int64_t b_stride;
   S scale;
   const S* add;  // or null
   int64_t add_stride;
@@ -51,9 +52,9 @@ void multiply_tile(const Tile<S>& tile) {
   P sums[rows][vectors] = {};
   const S* a = tile.a;
   const S* b = tile.b;
-  const int64_t a_stride = tile.a_stride;
+  const int64_t a_stride = tile.a_stride, a_step = tile.a_step, b_stride = tile.b_stride;
 #pragma GCC unroll 2
-  for (int64_t k = tile.depth; k > 0; --k, ++a, b += tile_columns<S>) {
+  for (int64_t k = tile.depth; k > 0; --k, a += a_step, b += b_stride) {
     P row[vectors];
 #pragma GCC unroll 4
     for (int v = 0; v < vectors; ++v) row[v] = load_unaligned<P>(b + v * lanes<S>);

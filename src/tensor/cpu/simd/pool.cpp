@@ -15,7 +15,7 @@ class Planes {
   void set(int64_t pixel, Vec<S> value) const { value.store(pixels_ + pixel * side); }
   void clear() const { std::memset(pixels_, 0, round_up(size_, side) * side * sizeof(S)); }
 
-  void load(int64_t first, int64_t count) const {
+  [[gnu::flatten]] void load(int64_t first, int64_t count) const {
     alignas(64) S buffers[side][run];
     const S* from[side];
     for (int64_t start = 0; start < size_; start += run) {
@@ -28,7 +28,7 @@ class Planes {
     }
   }
 
-  void store(int64_t first, int64_t count) const {
+  [[gnu::flatten]] void store(int64_t first, int64_t count) const {
     alignas(64) S buffers[side][run];
     S* to[side];
     for (int64_t start = 0; start < size_; start += run) {

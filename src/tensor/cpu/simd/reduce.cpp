@@ -33,7 +33,7 @@ MANTISSA_SHARED S combine_one(S a, S b) {
 struct Problem {
   const Call& call;
   int64_t results = call.out[0]->numel();
-  int64_t length = call.in[0]->numel() / results;
+  int64_t length = quotient(call.in[0]->numel(), results);
   Stream out{*call.out[0]};
 
   template <ReduceOp op, class W>
@@ -68,7 +68,7 @@ void reduce_rows(const Problem& p) {
   constexpr int64_t most_pieces = 64;
   const Stream in(*p.call.in[0]);
   const int64_t piece = round_up(ceil_div(p.length + 1, most_pieces), 32 * block);
-  const int64_t pieces = p.results < most_pieces ? ceil_div(p.length, piece) : 1;
+  const int64_t pieces = p.results < most_pieces && p.length > piece ? ceil_div(p.length, piece) : 1;
   if (pieces <= 1) {
     return parallel_for(p.results, p.length + 16, [&](int64_t begin, int64_t end) {
       for (int64_t r = begin; r < end; ++r) {

@@ -4,6 +4,13 @@
 namespace mantissa::detail::cpu::MANTISSA_SIMD {
 namespace {
 
+/// A row's label, or -1 if it is ignored.
+MANTISSA_SHARED int64_t checked_label(const Call& call, int64_t label, int64_t classes) {
+  if (label == static_cast<int64_t>(call.scalars[0])) return -1;
+  if (label < 0 || label >= classes) fail_index(call.name, label, classes);
+  return label;
+}
+
 /// The operands of a call, and one thread's room for a row of each.
 template <class S>
 class Rows {
@@ -54,13 +61,7 @@ class Rows {
     fill_row(dx, n_, [&](int64_t i) { return V::load(g + i) - exp(V::load(y + i)) * total; });
   }
 
-  /// The row's label, or -1 if it is ignored.
-  int64_t label(int64_t row) const {
-    const auto value = in_[1].template get<int64_t>(row);
-    if (value == static_cast<int64_t>(call_.scalars[0])) return -1;
-    if (value < 0 || value >= n_) fail_index(call_.name, value, n_);
-    return value;
-  }
+  int64_t label(int64_t row) const { return checked_label(call_, in_[1].template get<int64_t>(row), n_); }
 
   /// loss = -log softmax(x)[label]
   void cross_entropy(int64_t row) const {
@@ -94,6 +95,56 @@ class Rows {
   Stream out_[2];
 };
 
+constexpr int64_t few_classes = 16;
+
+/// Cross-entropy and its gradient for rows that would leave most of a vector empty. Here each lane has a row.
+template <class S>
+void cross_entropy_of_few(const Call& call, int64_t n, int64_t row, int64_t end) {
+  using V = Vec<S>;
+  constexpr int64_t side = lanes<S>;
+  const Stream logits(*call.in[0]), labels(*call.in[1]), out(*call.out[0]);
+  const bool backward = static_cast<RowOp>(call.op) == RowOp::cross_entropy_backward;
+  const Stream other(*(backward ? call.in[2] : call.out[1]));  // the gradients, or the counts
+  alignas(64) S flat[side * few_classes], columns[few_classes][side], each[side];
+  alignas(64) int64_t given[side];
+
+  for (; row < end; row += side) {
+    const int64_t count = smaller(side, end - row);
+    const S* x = logits.read(row * n, count * n, flat);
+    const int64_t* label = labels.read(row, count, given);
+    for (int64_t r = 0; r < side; ++r) {
+      const int64_t from = r < count ? r : 0;
+      each[r] = static_cast<S>(checked_label(call, label[from], n));
+      for (int64_t j = 0; j < n; ++j) columns[j][r] = x[from * n + j];
+    }
+    const V target = V::load(each);
+    V top = V::load(columns[0]), picked = 0.0, sum = 0.0;
+    for (int64_t j = 1; j < n; ++j) top = where(V::load(columns[j]) > top, V::load(columns[j]), top);
+    for (int64_t j = 0; j < n; ++j) {
+      picked = where(target == static_cast<double>(j), V::load(columns[j]), picked);
+      const V e = exp(V::load(columns[j]) - top);
+      e.store(columns[j]);
+      sum = sum + e;
+    }
+
+    if (!backward) {
+      where(target < 0.0, 0.0, (top - picked) + log(sum)).store(each);
+      out.write<S>(row, count, each, each);
+      where(target < 0.0, 0.0, 1.0).store(each);
+      other.write<S>(row, count, each, each);
+      continue;
+    }
+    const V g = V::load(other.read(row, count, each));
+    for (int64_t j = 0; j < n; ++j) {
+      const V slope =
+          where(target < 0.0, 0.0, g * (V::load(columns[j]) / sum - where(target == static_cast<double>(j), 1.0, 0.0)));
+      slope.store(columns[j]);
+      for (int64_t r = 0; r < count; ++r) flat[r * n + j] = columns[j][r];
+    }
+    out.write<S>(row * n, count * n, flat, flat);
+  }
+}
+
 /// Runs in double, or in wrapping integers, so that a long sum loses nothing along the way.
 template <class S, class Sum>
 void cumsum(const Call& call, int64_t n, int64_t begin, int64_t end) {
@@ -119,10 +170,13 @@ void run_rows(const Call& call) {
   const Array& x = *call.in[0];
   if (x.numel() == 0) return;
   const int64_t n = x.shape().back();
-  parallel_for(x.numel() / n, 4 * n + 128, [&](int64_t begin, int64_t end) {
+  const auto op = static_cast<RowOp>(call.op);
+  const bool has_few_classes = n <= few_classes && (op == RowOp::cross_entropy || op == RowOp::cross_entropy_backward);
+  parallel_for(quotient(x.numel(), n), 4 * n + (has_few_classes ? 0 : 128), [&](int64_t begin, int64_t end) {
     if (call.compute == DType::i64) return cumsum<int64_t, std::uint64_t>(call, n, begin, end);
-    if (static_cast<RowOp>(call.op) == RowOp::cumsum) return cumsum<double, double>(call, n, begin, end);
+    if (op == RowOp::cumsum) return cumsum<double, double>(call, n, begin, end);
     with_float_type(call.compute, [&]<class S>(S) {
+      if (has_few_classes) return cross_entropy_of_few<S>(call, n, begin, end);
       const Rows<S> rows(call);
       for (int64_t row = begin; row < end; ++row) rows.run(row);
     });

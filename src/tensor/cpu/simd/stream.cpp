@@ -26,6 +26,10 @@ void convert_run(const From* from, int64_t from_stride, To* to, int64_t to_strid
       store_unaligned(to + i,
                       __builtin_convertvector(load_unaligned<Native<From, width>>(from + i), Native<To, width>));
     }
+    if constexpr (std::is_same_v<To, From> && sizeof(To) >= 4 && !std::is_same_v<To, std::int32_t>) {
+      if (from_stride == 1 && to_stride == 1 && i < count)
+        return Vec<To>::load_first(from + i, count - i, 0).store_first(to + i, count - i);
+    }
   }
   for (; i < count; ++i) to[i * to_stride] = cast_number<To>(from[i * from_stride]);
 }
@@ -129,7 +133,11 @@ void Stream::for_each_run(int64_t start, int64_t count, const Run& run) const {
   if (count == 0) return;
   int64_t index[Shape::max_rank] = {};
   int64_t offset = offset_of(start);
-  for (int axis = 0; axis < rank; start /= sizes[axis++]) index[axis] = start % sizes[axis];
+  for (int axis = 0; axis < rank; ++axis) {
+    const int64_t outer = quotient(start, sizes[axis]);
+    index[axis] = start - outer * sizes[axis];
+    start = outer;
+  }
   for (int64_t done = 0; done < count;) {
     const int64_t length = smaller(sizes[0] - index[0], count - done);
     run(data + offset * width, done, length);

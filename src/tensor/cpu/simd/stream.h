@@ -22,25 +22,34 @@ class Stream : public Layout {
   using Layout::Layout;
   explicit Stream(const Layout& layout) : Layout(layout) {}
 
-  /// Where elements [start, start + count) can be used in place as whole vectors of S, or else `buffer`.
+  /// Where elements [start, start + count) lie side by side as S, or else null.
   template <class S>
-  S* place(int64_t start, int64_t count, S* buffer) const {
-    const bool usable = dtype == dtype_of<S> && count % lanes<S> == 0 && is_dense(start, count);
-    return usable ? reinterpret_cast<S*>(data) + offset_of(start) : buffer;
+  MANTISSA_SHARED S* dense(int64_t start, int64_t count) const {
+    return dtype == dtype_of<S> && is_dense(start, count) ? reinterpret_cast<S*>(data) + offset_of(start) : nullptr;
+  }
+
+  /// Where they can be used in place as whole vectors of S, or else `buffer`.
+  template <class S>
+  MANTISSA_SHARED S* place(int64_t start, int64_t count, S* buffer) const {
+    S* values = count % lanes<S> == 0 ? dense<S>(start, count) : nullptr;
+    return values ? values : buffer;
   }
 
   /// The elements, in place or in `buffer`, with the last vector filled up with `pad`.
   template <class S>
-  S* read(int64_t start, int64_t count, S* buffer, S pad = 1) const {
-    S* values = place(start, count, buffer);
-    if (values == buffer) load(start, count, buffer, pad);
-    return values;
+  MANTISSA_SHARED S* read(int64_t start, int64_t count, S* buffer, S pad = 1) const {
+    S* values = dense<S>(start, count);
+    if (values && count % lanes<S> == 0) return values;
+    values ? copy_padded(values, count, buffer, pad) : load(start, count, buffer, pad);
+    return buffer;
   }
 
   /// Stores values that were computed at `place(start, count, buffer)`.
   template <class S>
-  void write(int64_t start, int64_t count, const S* values, const S* buffer) const {
-    if (values == buffer) store(start, count, values);
+  MANTISSA_SHARED void write(int64_t start, int64_t count, const S* values, const S* buffer) const {
+    if (values != buffer) return;
+    S* to = dense<S>(start, count);
+    to ? copy_unpadded(values, count, to) : store(start, count, values);
   }
 
   template <class S>

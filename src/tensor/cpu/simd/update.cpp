@@ -151,6 +151,8 @@ void run_update(const Call& call) {
   if (call.in[1] && *call.in[1]->data<std::uint8_t>() == 0) return;
   const auto op = static_cast<UpdateOp>(call.op);
   const double rate = call.in[0] ? *call.in[0]->data<double>() : 0;
+  std::optional<AdamRule> adam;  // parameters mostly share their step count, and so the powers in the rule
+  double adam_step = 0;
   for (std::size_t p = 0; p + 2 < call.in.size(); ++p) {
     const Array& grad = *call.in[p + 2];
     const Array* const* state = call.out.begin() + p * update_outputs;
@@ -158,7 +160,9 @@ void run_update(const Call& call) {
       if (op == UpdateOp::assign) return update_parameter<S>(AssignRule(), grad, state);
       if (op == UpdateOp::sgd) return update_parameter<S>(SgdRule(call.scalars.data(), rate), grad, state);
       const double step = ++*state[4]->data<double>();
-      update_parameter<S>(AdamRule(call.scalars.data(), rate, step, op == UpdateOp::adamw), grad, state);
+      if (!adam || step != adam_step) adam.emplace(call.scalars.data(), rate, step, op == UpdateOp::adamw);
+      adam_step = step;
+      update_parameter<S>(*adam, grad, state);
     });
   }
 }
@@ -168,12 +172,12 @@ void run_rescale(const Call& call) {
   const double* factor = call.in[0] ? call.in[0]->data<double>() : nullptr;
   if (factor && *factor == 1) factor = nullptr;
   SquareSum<double> total;
+  const Scratch scratch(most_pieces * sizeof(SquareSum<double>));
+  auto* partial = scratch.as<SquareSum<double>>();
   for (std::size_t p = 1; p < call.in.size(); ++p) {
     const Array& array = *call.in[p];
     const int64_t piece = round_up(ceil_div(array.numel() + 1, most_pieces), 32 * block);
-    const int64_t pieces = ceil_div(array.numel(), piece);
-    const Scratch scratch(pieces * sizeof(SquareSum<double>));
-    auto* partial = scratch.as<SquareSum<double>>();
+    const int64_t pieces = quotient(array.numel() + piece - 1, piece);
     parallel_for(pieces, piece, [&](int64_t begin, int64_t end) {
       with_float_type(compute_type(array.dtype()), [&]<class S>(S) {
         for (int64_t i = begin; i < end; ++i) {

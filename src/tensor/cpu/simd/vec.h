@@ -83,6 +83,24 @@ struct Vec {
   MANTISSA_SHARED static Vec load(const S* from) { return load_unaligned<Native<S>>(from); }
   MANTISSA_SHARED void store(S* to) const { store_unaligned(to, v); }
 
+  /// The same for the first `count` lanes, fewer than all. They touch no other memory, and the rest load as `pad`.
+  MANTISSA_SHARED static Vec load_first(const S* from, int64_t count, S pad) {
+    Vec result = all(pad);
+#ifdef __AVX512F__
+    return Native<S>(_mm512_mask_loadu_epi8(__m512i(result.v), (1ULL << count * sizeof(S)) - 1, from));
+#else
+    for (int64_t i = 0; i < count; ++i) result.v[i] = load_unaligned<S>(from + i);
+    return result;
+#endif
+  }
+  MANTISSA_SHARED void store_first(S* to, int64_t count) const {
+#ifdef __AVX512F__
+    _mm512_mask_storeu_epi8(to, (1ULL << count * sizeof(S)) - 1, __m512i(v));
+#else
+    for (int64_t i = 0; i < count; ++i) to[i] = v[i];
+#endif
+  }
+
   // Integers add and multiply as unsigned, so that they wrap.
   using Ring = Native<std::conditional_t<std::is_integral_v<S>, std::uint64_t, S>>;
   friend MANTISSA_SHARED Vec operator+(Vec a, Vec b) { return Native<S>(Ring(a.v) + Ring(b.v)); }
@@ -97,6 +115,22 @@ struct Vec {
   friend MANTISSA_SHARED Mask operator>(Vec a, Vec b) { return {a.v > b.v}; }
   friend MANTISSA_SHARED Mask operator>=(Vec a, Vec b) { return {a.v >= b.v}; }
 };
+
+/// Copies `count` values, and fills the last vector up with `pad`.
+template <class S>
+MANTISSA_SHARED void copy_padded(const S* from, int64_t count, S* to, S pad) {
+  int64_t i = 0;
+  for (; i + lanes<S> <= count; i += lanes<S>) Vec<S>::load(from + i).store(to + i);
+  if (i < count) Vec<S>::load_first(from + i, count - i, pad).store(to + i);
+}
+
+/// The reverse, which writes no more than `count` values.
+template <class S>
+MANTISSA_SHARED void copy_unpadded(const S* from, int64_t count, S* to) {
+  int64_t i = 0;
+  for (; i + lanes<S> <= count; i += lanes<S>) Vec<S>::load(from + i).store(to + i);
+  if (i < count) Vec<S>::load(from + i).store_first(to + i, count - i);
+}
 
 /// Combines the lanes pairwise.
 template <class S, int count = lanes<S>, class Combine>
