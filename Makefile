@@ -1,6 +1,7 @@
 # make            the library: build/libmantissa.a and build/mantissa.pc
 # make samples    build the samples, and run a short tour of them
 # make test       build and run the tests
+# make install    the library, its headers, and files for pkg-config and CMake, under DESTDIR and PREFIX
 # make bench      the benchmark table
 # make lint       formatting, clang-tidy and the structural checks
 # docs/building.md has the other targets and the variables.
@@ -29,12 +30,14 @@ ISA_FLAGS_avx512 := $(ISA_FLAGS_avx2) -mavx512f -mavx512dq -mavx512bw -mavx512vl
 OPENMP ?= $(shell printf '\043include <omp.h>\nint main() { return omp_get_max_threads(); }' | \
   $(CXX) -fopenmp -x c++ - -o /dev/null 2>/dev/null && echo 1)
 THREAD_FLAGS := -pthread $(if $(filter 1,$(OPENMP)),-fopenmp)
-SANITIZE_FLAGS := $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all -fno-omit-frame-pointer)
+SANITIZE_FLAGS := $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all -fno-omit-frame-pointer) \
+  $(if $(findstring address,$(SANITIZE))$(findstring thread,$(SANITIZE)),-DMANTISSA_SANITIZED)
 
 # Without contraction, a * b + c rounds the same way wherever it is written. Kernels ask for FMA by name.
-FLAGS := -std=c++20 -iquote . $(OPT) -fPIC -fno-semantic-interposition -ffp-contract=off -fopenmp-simd $(THREAD_FLAGS) \
-  -Wall -Wextra -Wshadow $(if $(WERROR),-Werror) $(SANITIZE_FLAGS) $(if $(findstring address,$(SANITIZE)),-DMANTISSA_EXACT_BUFFERS) \
-  $(ISAS:%=-DMANTISSA_WITH_%) $(CXXFLAGS)
+# The overflow checks need inf and NaN, so a host's -ffast-math is undone.
+FLAGS := -std=c++20 -iquote . $(OPT) -fPIC -fno-semantic-interposition -fopenmp-simd $(THREAD_FLAGS) \
+  -Wall -Wextra -Wshadow $(if $(WERROR),-Werror) $(SANITIZE_FLAGS) \
+  $(ISAS:%=-DMANTISSA_WITH_%) $(CXXFLAGS) -fno-fast-math -ffp-contract=off
 LIBS := $(THREAD_FLAGS) $(SANITIZE_FLAGS) $(LDFLAGS)
 # GCC 12 warns about the deliberately undefined values in its own AVX-512 headers.
 AVX512_QUIET := $(if $(findstring clang,$(shell $(CXX) --version)),,-Wno-uninitialized -Wno-maybe-uninitialized)
@@ -64,10 +67,23 @@ NVCC_FLAGS := -std=c++20 -I. -O2 -ccbin $(CXX) --fmad=false --expt-relaxed-const
   $(foreach arch,$(CUDA_ARCHS),-gencode arch=compute_$(arch),code=sm_$(arch)) \
   -gencode arch=compute_$(lastword $(CUDA_ARCHS)),code=compute_$(lastword $(CUDA_ARCHS))
 
+# Open MPI's and MPICH's wrappers both show their command with -show.
+MPI ?= 0
+MPICXX ?= mpicxx
+MPI_COMMAND = $(shell $(MPICXX) -show 2>/dev/null)
+MPI_FLAGS = $(patsubst -I%,-isystem %,$(filter -I%,$(MPI_COMMAND)))
+ifneq ($(MPI),0)
+ifeq ($(MPI_COMMAND),)
+$(error MPI=1 needs $(MPICXX). Install it with: sudo apt-get install libopenmpi-dev openmpi-bin)
+endif
+LIBS += $(filter-out -lmpi_cxx,$(filter -L% -l% -Wl%,$(MPI_COMMAND)))
+endif
+
 # Objects depend on these files, which are rewritten only when the compiler or its flags change.
 stamp = $(shell mkdir -p $(BUILD); echo '$(2)' | cmp -s - $(BUILD)/$(1) || echo '$(2)' >$(BUILD)/$(1))$(BUILD)/$(1)
 STAMP := $(call stamp,flags,$(CXX) $(FLAGS) $(LDFLAGS))
 CUDA_STAMP := $(call stamp,cuda-flags,$(CUDA) $(CUDA_ARCHS) $(CUDA_LIB))
+LINK_STAMP := $(call stamp,link-flags,$(CUDA) $(MPI) $(LIBS))
 
 # Each folder is compiled as one unit, so names in it must differ even in unnamed namespaces. See tools/units.
 units = $(shell tools/units $(BUILD)/units $(sort $(1)))
@@ -80,22 +96,33 @@ Q := $(if $(V),,@)
 
 SIMD_UNIT := $(call units,$(wildcard src/tensor/cpu/simd/*.cpp))
 CUDA_SOURCES := $(filter-out %/absent.cpp,$(wildcard src/cuda/*.cu src/cuda/*.cpp))
-UNITS := $(call units,$(filter-out src/cuda/%,$(wildcard src/*/*.cpp src/tensor/cpu/*.cpp src/tensor/program/*.cpp))) \
-  $(if $(filter 0,$(CUDA)),src/cuda/absent.cpp,$(call units,$(CUDA_SOURCES)))
+TRANSPORTS := src/dist/alone.cpp src/dist/mpi.cpp
+UNITS := $(call units,$(filter-out src/cuda/% $(TRANSPORTS),$(wildcard src/*/*.cpp src/tensor/cpu/*.cpp src/tensor/program/*.cpp src/amp/numerics/*.cpp))) \
+  $(if $(filter 0,$(CUDA)),src/cuda/absent.cpp,$(call units,$(CUDA_SOURCES))) src/dist/$(if $(filter 0,$(MPI)),alone,mpi).cpp
 SIMD_OBJECTS := $(ISAS:%=$(BUILD)/obj/simd.%.o)
 OBJECTS := $(SIMD_OBJECTS) $(call objects,$(UNITS))
 LIBRARY := $(BUILD)/libmantissa.a
 
-.PHONY: all samples test test-sanitized test-cuda-emulated test-peers fuzz gpu-check bench bench-lbfgs peers lint tidy format clean
+.PHONY: all install dist samples test test-sanitized test-cuda-emulated test-mpi test-package test-platforms test-peers \
+  fuzz gpu-check bench bench-lbfgs peers lint tidy format clean
 all: $(LIBRARY) $(BUILD)/mantissa.pc
 
-$(LIBRARY): $(OBJECTS) $(CUDA_STAMP)
+$(LIBRARY): $(OBJECTS) $(LINK_STAMP)
 	$(call say,AR )
 	$(Q)rm -f $@ && $(AR) qcs $@ $(OBJECTS)
 
-$(BUILD)/mantissa.pc: $(STAMP) $(CUDA_STAMP) Makefile
-	$(Q)printf '%s\n' 'Name: mantissa' 'Description: Autograd with mixed precision built in' 'Version: $(VERSION)' \
-	  'Cflags: -I$(abspath src)' 'Libs: -L$(abspath $(BUILD)) -lmantissa $(strip $(LIBS))' >$@
+package = CXX='$(CXX)' VERSION=$(VERSION) LIBS='$(strip $(LIBS))' tools/package
+
+# With it come the public headers in $(BUILD)/include, and the files for CMake.
+$(BUILD)/mantissa.pc: $(LINK_STAMP) $(wildcard src/*.h src/*/*.h src/amp/*/*.h) tools/package Makefile
+	$(Q)$(package) describe '$(BUILD)'
+
+PREFIX ?= /usr/local
+install: all
+	$(Q)$(package) install '$(BUILD)' '$(PREFIX)' '$(DESTDIR)'
+
+dist:
+	$(Q)$(package) archive '$(BUILD)'
 
 # A folder that was found once may be gone, as after copying the tree to another machine.
 $(shell for file in $(DEPS)/*.path; do [ -d "$$(cat $$file 2>/dev/null)" ] || rm -f $$file; done)
@@ -108,6 +135,7 @@ $(BUILD)/obj/%.o: %.cpp $(STAMP)
 
 $(BUILD)/obj/src/io.o: EXTRA = $(JSON_FLAGS)
 $(BUILD)/obj/src/io.o: | $(DEPS)/json.path
+$(BUILD)/obj/src/dist/mpi.o: EXTRA = $(MPI_FLAGS)
 $(BUILD)/obj/src/cud%.o: EXTRA = $(CUDA_FLAGS)
 $(BUILD)/obj/src/cuda.o $(BUILD)/obj/tests/cuda.o: $(CUDA_STAMP)
 ifeq ($(CUDA),emulated)
@@ -138,6 +166,9 @@ SUPPORT_UNIT := $(call units,$(wildcard samples/support/*.cpp))
 SUPPORT := $(call objects,$(SUPPORT_UNIT))
 $(BUILD)/obj/samples/%.o $(BUILD)/obj/benc%.o: EXTRA = -Isrc -DMANTISSA_DEPS='"$(abspath $(DEPS))"'
 
+$(BUILD)/obj/samples/embed.o: EXTRA = -Isrc -isystem "$$(cat $(DEPS)/eigen.path)"
+$(BUILD)/obj/samples/embed.o: | $(DEPS)/eigen.path
+
 $(BUILD)/samples/%: $(BUILD)/obj/samples/%.o $(SUPPORT) $(LIBRARY)
 	$(link)
 
@@ -147,7 +178,7 @@ samples: all $(SAMPLES)
 # ---- Tests
 
 # Tests of any GPU are in tests/cuda. Those that need the emulator, and the emulator itself, are below it.
-TEST_SOURCES := $(filter-out tests/fuzz/% tests/peers/% $(if $(filter 0,$(CUDA)),tests/cuda/%),$(wildcard tests/*.cpp tests/*/*.cpp)) \
+TEST_SOURCES := $(filter-out tests/fuzz/% tests/peers/% tests/package/% tests/dist/ranks.cpp $(if $(filter 0,$(CUDA)),tests/cuda/%),$(wildcard tests/*.cpp tests/*/*.cpp)) \
   $(if $(filter emulated,$(CUDA)),$(wildcard tests/cuda/emulator/*.cpp tests/cuda/emulator/*.cu))
 TEST_UNITS := $(call units,$(TEST_SOURCES))
 TEST_OBJECTS := $(call objects,$(TEST_UNITS))
@@ -177,12 +208,31 @@ test-cuda-emulated:
 	$(EMULATED)/tests
 	EMULATOR_EAGER=1 EMULATOR_CAPABILITY=75 $(EMULATED)/tests -tce='emulat*,*large inputs*,tape:*'
 
-# Files and GPT-2, against the Python libraries that `make peers` installs.
-$(BUILD)/obj/tests/peers/%.o $(BUILD)/obj/tests/fuzz/%.o: EXTRA = -Isrc
+# Two and four ranks against one process. MPI=1 changes only one object, so this shares the build.
+$(BUILD)/ranks: $(BUILD)/obj/tests/dist/ranks.o $(LIBRARY)
+	$(link)
+
+test-mpi:
+	$(Q)$(MAKE) MPI=1 $(BUILD)/ranks $(BUILD)/samples/gpt $(BUILD)/samples/fashion_mnist
+	@tests/dist/run $(BUILD)
+
+# Programs outside the checkout, against an installed copy, the archive and a git URL.
+test-package: all | $(DEPS)/eigen.path $(DEPS)/json.path
+	@MAKE='$(MAKE)' CXX='$(CXX)' tests/package/run $(BUILD) $(DEPS)
+
+test-platforms: | $(DEPS)/eigen.path $(DEPS)/json.path $(DEPS)/doctest.path
+	@MAKE='$(MAKE)' tests/platforms $(BUILD) $(PLATFORMS)
+
+# Formats, files and GPT-2, against the Python libraries that `make peers` installs.
+$(BUILD)/obj/tests/peers/%.o $(BUILD)/obj/tests/fuzz/%.o $(BUILD)/obj/tests/dist/ranks.o: EXTRA = -Isrc
 $(BUILD)/copy: $(BUILD)/obj/tests/peers/copy.o $(LIBRARY)
 	$(link)
 
-test-peers: $(BUILD)/copy $(BUILD)/samples/gpt
+$(BUILD)/round: $(BUILD)/obj/tests/peers/round.o $(LIBRARY)
+	$(link)
+
+test-peers: $(BUILD)/copy $(BUILD)/round $(BUILD)/samples/gpt
+	$(PEERS)/mkl/bin/python tests/peers/formats.py $(BUILD)/round
 	$(PEERS)/mkl/bin/python tests/peers/exchange.py $(BUILD)/copy
 	$(PEERS)/mkl/bin/python tests/peers/gpt2.py $(BUILD)/samples/gpt
 
@@ -231,11 +281,14 @@ peers:
 CLANG_FORMAT ?= clang-format
 CLANG_TIDY ?= clang-tidy
 CXX_FILES = $(shell find src tests samples bench -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
-PROGRAMS := $(wildcard samples/*.cpp bench/lbfgs/*.cpp tests/fuzz/*.cpp tests/peers/*.cpp)
+PROGRAMS := $(wildcard samples/*.cpp bench/lbfgs/*.cpp tests/fuzz/*.cpp tests/peers/*.cpp tests/package/*.cpp) \
+  tests/dist/ranks.cpp
 TIDY_STAMPS := $(patsubst %,$(BUILD)/tidy/%.ok,$(sort $(SIMD_UNIT) $(UNITS) $(TEST_UNITS) $(SUPPORT_UNIT) $(BENCH_UNIT) \
-  $(PROGRAMS) src/cuda/absent.cpp))
+  $(PROGRAMS) src/cuda/absent.cpp $(if $(MPI_COMMAND),src/dist/mpi.cpp)))
 TIDY_FLAGS = -std=c++20 -iquote . -Isrc -Itests -isystem "$$(cat $(DEPS)/doctest.path)" $(ISAS:%=-DMANTISSA_WITH_%) \
   -DMANTISSA_DEPS='""' -DMANTISSA_TESTS='""' -fopenmp-simd $(JSON_FLAGS)
+$(BUILD)/tidy/src/dist/mpi%: TIDY_FLAGS += $(MPI_FLAGS)
+$(BUILD)/tidy/samples/embed% $(BUILD)/tidy/tests/package/%: TIDY_FLAGS += -isystem "$$(cat $(DEPS)/eigen.path)"
 $(BUILD)/tidy/src/cuda% $(BUILD)/tidy/tests/cuda%: TIDY_FLAGS += $(CUDA_FLAGS)
 $(BUILD)/tidy/%.cu.ok: TIDY_FLAGS += $(CUDA_FLAGS) -x c++ -include tests/cuda/emulator/device.h
 $(BUILD)/tidy/src/tensor/cpu/simd%: TIDY_FLAGS += $(call simd_flags,$(lastword $(ISAS))) -Wno-unknown-warning-option

@@ -136,6 +136,17 @@ Step gpt(const Setting& setting) {
   return training(model, tokens, tokens.numel(), setting);
 }
 
+/// One op on one number, forward and backward.
+Step scalar(const Setting& setting) {
+  const Tensor x = parameter(full({}, 0.5, {}, setting.device));
+  return [x, length = setting.sizes.at("length")] {
+    Tensor y = x;
+    for (std::int64_t i = 0; i < length; ++i) y = y * 1.0001;
+    x.zero_grad();
+    y.backward();
+  };
+}
+
 struct Workload {
   Step (*make)(const Setting& setting);
   Sizes sizes;
@@ -144,6 +155,7 @@ struct Workload {
 int run(const std::vector<std::string>& args) {
   std::map<std::string, Workload> workloads = {
       {"gemm", {gemm, {{"n", 1024}}}},
+      {"scalar", {scalar, {{"length", 1000}}}},
       {"tiny", {perceptron<nn::Tanh>, {{"batch", 32}, {"inputs", 2}, {"width", 16}, {"classes", 2}}}},
       {"mlp", {perceptron<nn::ReLU>, {{"batch", 256}, {"inputs", 784}, {"width", 1024}, {"classes", 10}}}},
       {"cnn", {cnn, {{"batch", 64}, {"side", 28}, {"channels", 32}, {"width", 128}, {"classes", 10}}}},
@@ -154,6 +166,7 @@ int run(const std::vector<std::string>& args) {
   double seconds = 1.5;
   Device device;
   bool compiled = false;
+  int profiled_steps = 0;
   for (std::size_t i = 2; i < args.size(); i += 2) {
     const std::string& value = args.at(i + 1);
     if (args[i] == "--threads") {
@@ -162,6 +175,8 @@ int run(const std::vector<std::string>& args) {
       device = Device::parse(value);
     } else if (args[i] == "--step" && (value == "eager" || value == "compiled")) {
       compiled = value == "compiled";
+    } else if (args[i] == "--profile") {
+      profiled_steps = std::stoi(value);
     } else if (args[i] == "--seconds") {
       seconds = std::stod(value);
     } else if (args[i] == "--size") {
@@ -172,6 +187,14 @@ int run(const std::vector<std::string>& args) {
     }
   }
 
+  if (profiled_steps > 0) {
+    const Step step = workloads.at(name).make({precision, workloads.at(name).sizes, device, compiled});
+    for (int i = 0; i < 3; ++i) step();
+    const Profile profile;
+    for (int i = 0; i < profiled_steps; ++i) step();
+    std::fputs(to_string(profile).c_str(), stdout);
+    return 0;
+  }
   const double result =
       name == "peak" ? peak_gflops(precision)
                      : median_ms(workloads.at(name).make({precision, workloads.at(name).sizes, device, compiled}),

@@ -3,8 +3,8 @@
 
 #include <cstdio>
 
-#include "support/cli.h"
 #include "support/images.h"
+#include "support/training.h"
 
 using namespace mantissa;
 
@@ -36,6 +36,8 @@ static nn::Sequential convolutional(std::int64_t height, std::int64_t width) {
 }
 
 static void train(const support::Arguments& args) {
+  dist::World world;
+  support::silence_others(world);
   amp::Precision precision(args.text("precision"));
   const Device device = args.device();
   const bool is_cnn = args.text("model") == "cnn";
@@ -59,14 +61,17 @@ static void train(const support::Arguments& args) {
   nn::Sequential model = (is_cnn ? convolutional : perceptron)(x.size(2), x.size(3));
   model.to(device);
   precision.setup(model);
+  world.join(precision, model);
 
   constexpr std::int64_t batch_size = 128;
   const std::int64_t batches = (x.size(0) + batch_size - 1) / batch_size;
   optim::Adam adam(model.parameters(), {.lr = 1e-3});
   adam.set_schedule(optim::cosine(epochs * batches));
-  const auto step = support::training_step(args, precision, adam, [&](const Tensor& batch) {
+  auto loss = [&](const Tensor& batch) {
     return cross_entropy(model(index_select(x, 0, batch)), index_select(y, 0, batch));
-  });
+  };
+  const auto step = support::training_step(args, precision, adam, loss);
+  support::Reporter reporter(args, "fashion_mnist", precision, model, epochs * batches, world.rank() == 0);
 
   std::printf("%s, %s, on %s\n", generated ? "GENERATED data (not Fashion-MNIST)" : "Fashion-MNIST",
               precision.name().c_str(), support::describe(device).c_str());
@@ -77,12 +82,15 @@ static void train(const support::Arguments& args) {
     {
       support::Progress progress(label, batches);
       std::int64_t done = 0;
-      for (const Tensor& batch : split(randperm(x.size(0), device), batch_size)) progress.show(++done, step(batch));
+      for (const Tensor& batch : split(randperm(x.size(0), device), batch_size)) {
+        progress.show(++done, step(support::own_part(world, batch)));
+      }
     }
     test_accuracy = accuracy(model, precision, test_x, test_y);
     std::printf("%s  test accuracy %.2f%%  %.1f s\n", label.c_str(), 100 * test_accuracy, clock.seconds());
   }
 
+  reporter.compare([&] { return loss(arange(std::min(batch_size, x.size(0)), {}, device)); });
   if (args.is_set("json")) {
     support::print_json({{"precision", precision.name()}, {"data", generated ? "generated" : "fashion-mnist"}},
                         {{"seconds", clock.seconds()},

@@ -8,8 +8,8 @@
 #include <numbers>
 #include <numeric>
 
-#include "support/cli.h"
 #include "support/corpus.h"
+#include "support/training.h"
 #include "support/transformer.h"
 
 using namespace mantissa;
@@ -100,6 +100,8 @@ static Arguments completed(Arguments args) {
 }
 
 static void train(const Arguments& given) {
+  dist::World world;
+  support::silence_others(world);
   const Arguments args = completed(given);
   amp::Precision precision(args.text("precision"));
   const Device device = args.device();
@@ -166,6 +168,7 @@ static void train(const Arguments& given) {
       throw std::runtime_error("the checkpoint was trained on other bytes than those of " + corpus.name);
     adam.set_lr(args.number("lr"));
   }
+  world.join(precision, model);
 
   std::printf("%s, %ld tokens of %ld kinds, %s, on %s\n", corpus.name.c_str(), static_cast<long>(length),
               static_cast<long>(model.sizes().vocabulary), precision.name().c_str(), support::describe(device).c_str());
@@ -176,20 +179,27 @@ static void train(const Arguments& given) {
     return loss_on(model, inputs, targets, Reduction::mean);
   };
   const auto learn = support::training_step(args, precision, adam, loss, {.clip_norm = 1});
+  auto windows_at = [&](const Tensor& starts) {
+    const Tensor places_read = unsqueeze(starts.to(device), 1) + offsets;
+    return reshape(index_select(training, 0, flatten(places_read)), places_read.shape());
+  };
+  auto anyone_stops = [&] { return world.sum(full({}, interrupted)).item() != 0; };
+  std::optional<support::Reporter> reporter(std::in_place, args, "gpt", precision, model, steps, world.rank() == 0);
   const support::Stopwatch clock;
-  while (step < steps && !interrupted) {
-    const Tensor first = window_starts(step, batch, places, origin, stride).to(device);
-    const Tensor windows = reshape(index_select(training, 0, flatten(unsqueeze(first, 1) + offsets)), {batch, -1});
+  while (step < steps && !anyone_stops()) {
+    const Tensor windows = windows_at(support::own_part(world, window_starts(step, batch, places, origin, stride)));
     const amp::StepReport report = learn(slice(windows, 1, 0, -1), slice(windows, 1, 1));
     if (++step % log_every == 0 || step == steps) {
       std::printf("step %ld/%ld  loss %.6f  %.2f s\n", static_cast<long>(step), static_cast<long>(steps), report.loss(),
                   clock.seconds());
     }
-    if (!checkpoint.empty() && step % save_every == 0 && step < steps) io::save_checkpoint(checkpoint, parts());
+    if (world.rank() == 0 && !checkpoint.empty() && step % save_every == 0 && step < steps)
+      io::save_checkpoint(checkpoint, parts());
   }
   const double seconds = clock.seconds();
+  if (world.rank() != 0) return;
 
-  for (int n = 1; interrupted && checkpoint.empty(); ++n) {
+  for (int n = 1; step < steps && checkpoint.empty(); ++n) {
     if (const std::string name = "gpt-" + std::to_string(n) + ".safetensors"; !std::filesystem::exists(name))
       checkpoint = name;
   }
@@ -198,6 +208,9 @@ static void train(const Arguments& given) {
     std::printf("saved step %ld: go on with --resume %s\n", static_cast<long>(step), checkpoint.c_str());
   }
   for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, SIG_DFL);
+  const Tensor last = windows_at(window_starts(step, batch, places, origin, stride));
+  if (!interrupted) reporter->compare([&] { return loss(slice(last, 1, 0, -1), slice(last, 1, 1)); });
+  reporter.reset();
   if (interrupted) std::raise(interrupted);
 
   model.eval();

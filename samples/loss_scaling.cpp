@@ -8,12 +8,13 @@
 
 #include <cstdio>
 
-#include "support/cli.h"
+#include "support/training.h"
 
 using namespace mantissa;
 
 /// Trains, and returns the error on new points as a share of the targets' variance.
-static double train(const support::Arguments& args, const char* label, amp::Precision precision) {
+static double train(const support::Arguments& args, const char* label, amp::Precision precision,
+                    bool is_reported = false) {
   manual_seed(args.integer("seed"));
   auto displacement = [](const Tensor& x) { return 1e-3 * sin(3 * x); };
   const Tensor x = 2 * rand({512, 1}, {}, args.device()) - 1;
@@ -32,6 +33,7 @@ static double train(const support::Arguments& args, const char* label, amp::Prec
     output.retain_grad();  // to see what reaches the network
     return mse_loss(metres(output), displacement(x));
   });
+  const support::Reporter reporter(args, "loss_scaling with no scaler", precision, model, steps, is_reported);
   double vanished = 0;
   {
     support::Progress progress(label, steps);
@@ -57,7 +59,7 @@ static void compare(const support::Arguments& args) {
 
   std::printf("%-22s %10s %19s %16s\n", "", "loss scale", "gradients lost", "relative error");
   const double reference = train(args, "fp32", amp::Precision("fp32"));
-  const double without = train(args, (precision.name() + ", no scaler").c_str(), unscaled);
+  const double without = train(args, (precision.name() + ", no scaler").c_str(), unscaled, true);
   const double with = has_scaler ? train(args, (precision.name() + ", scaler").c_str(), precision) : without;
   if (!has_scaler) std::printf("%s has the range of f32 or more, so it needs no scaler.\n", precision.name().c_str());
 

@@ -9,7 +9,7 @@
 #include <cstdio>
 #include <numbers>
 
-#include "support/cli.h"
+#include "support/training.h"
 
 using namespace mantissa;
 using std::numbers::pi;
@@ -47,6 +47,8 @@ static void solve(const support::Arguments& args, const std::string& mode) {
                      {.max_iter = 100, .max_eval = 1000, .tolerance_grad = 1e-9, .tolerance_change = 0});
   const auto adam_step = support::training_step(args, precision, adam, residual);
   const auto lbfgs_step = support::training_step(args, precision, lbfgs, residual);
+  const bool is_chosen = mode == "fp64" || args.text("precision") != "all";
+  support::Reporter reporter(args, "pinn", precision, net, adam_steps, is_chosen);
   double after_adam = 0;
   std::int64_t iterations = 0;
   {
@@ -63,11 +65,12 @@ static void solve(const support::Arguments& args, const std::string& mode) {
     }
   }
 
+  reporter.compare(residual);
   const double error = relative_error();
   const std::string reason = to_string(lbfgs.result().reason);
   std::printf("%-11s %12.1e %12.1e %11ld   %s\n", precision.name().c_str(), after_adam, error,
               static_cast<long>(iterations), reason.c_str());
-  if (args.is_set("json") && (mode == "fp64" || args.text("precision") != "all")) {
+  if (args.is_set("json") && is_chosen) {
     support::print_json({{"precision", precision.name()}, {"stop_reason", reason}},
                         {{"seconds", clock.seconds()}, {"val_loss", error}, {"relative_l2_error", error}});
   }

@@ -2,13 +2,16 @@
 #pragma once
 
 #include "amp/autocast.h"
+#include "amp/numerics/numerics.h"
 #include "amp/precision.h"
 #include "amp/scaler.h"
 #include "autograd/compile.h"
 #include "autograd/creation.h"
+#include "autograd/formats.h"
 #include "autograd/grad.h"
 #include "autograd/model_ops.h"
 #include "autograd/ops.h"
+#include "dist/world.h"
 #include "io/checkpoint.h"
 #include "io/files.h"
 #include "nn/init.h"
@@ -18,3 +21,4 @@
 #include "optim/first_order.h"
 #include "optim/lbfgs.h"
 #include "optim/schedule.h"
+#include "tensor/profile.h"

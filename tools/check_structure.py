@@ -20,6 +20,7 @@ BELOW = {
     "nn": {"tensor", "autograd"},
     "optim": {"tensor", "autograd"},
     "amp": {"tensor", "autograd", "nn", "optim"},
+    "dist": {"tensor", "autograd", "nn", "optim", "amp"},
 }
 # Third-party headers, and the one folder that may include each.
 CONFINED = {
@@ -27,6 +28,7 @@ CONFINED = {
     r"omp\.h": "tensor/cpu",
     r"cuda|cublas": "cuda",
     "nlohmann/": "io",
+    r"mpi\.h": "dist",
 }
 
 

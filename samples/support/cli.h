@@ -18,8 +18,9 @@ struct Flag {
   Takes takes = Takes::value;  ///< a flag that is given with no value gets "on"
 };
 
-/// `own`, and the flags that every training sample has: --precision, --device, --seed, --compile and --json.
-std::vector<Flag> training_flags(const std::string& default_precision, const std::vector<Flag>& own = {});
+/// `own`, and the flags that every training sample has: --precision, --device, --seed, --compile, --report and --json.
+std::vector<Flag> training_flags(const std::string& default_precision, const std::vector<Flag>& own = {},
+                                 const std::set<std::string>& without = {});
 
 /// A mistake on the command line.
 struct UsageError : std::runtime_error {
@@ -48,18 +49,6 @@ class Arguments {
 /// Parses the command line and runs `sample`. Answers --help, and turns an exception into a message and a status.
 int run(int argc, char** argv, const std::string& about, const std::vector<Flag>& flags,
         void (*sample)(const Arguments&));
-
-/// A function that takes one training step on the tensors that `loss` takes: a compiled one with --compile.
-template <class Loss>
-auto training_step(const Arguments& args, mantissa::amp::Precision& precision, mantissa::optim::Optimizer& optimizer,
-                   Loss loss, const mantissa::amp::StepOptions& options = {}) {
-  return [=, &precision, &optimizer, is_compiled = args.is_set("compile"),
-          compiled = precision.compile(optimizer, loss, options)](const auto&... tensors) {
-    return is_compiled ? compiled(tensors...)
-                       : precision.step(
-                             optimizer, [&] { return loss(tensors...); }, options);
-  };
-}
 
 class Stopwatch {
  public:

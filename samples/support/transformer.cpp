@@ -25,7 +25,8 @@ struct SelfAttention : nn::Module {
   nn::Linear out = register_module("c_proj", projection(s, s.width));
 
   Tensor forward(const Tensor& x) override {
-    const Tensor heads = permute(reshape(qkv(x), {x.size(0), x.size(1), 3, s.heads, -1}), {2, 0, 3, 1, 4});
+    const Tensor heads =
+        permute(reshape(qkv(x), {x.size(0), x.size(1), 3, s.heads, s.width / s.heads}), {2, 0, 3, 1, 4});
     const Tensor mixed =
         attention(heads[0], heads[1], heads[2], {.causal = true, .dropout = is_training() ? s.dropout : 0});
     return out(reshape(transpose(mixed, 1, 2), x.shape()));

@@ -3,6 +3,7 @@
 
 #include "fp8.h"
 #include "policies.h"
+#include "simulation.h"
 
 namespace mantissa {
 
@@ -17,8 +18,21 @@ bool lists(const std::vector<std::string>& names, std::string_view name) {
 
 }  // namespace
 
+struct detail::EnteredPlace {
+  explicit EnteredPlace(std::string name = "") : label{std::move(name), {}} {}
+
+  Label label;
+  Place place{&label};
+  Scoped<Place*> here{thread_state().place, &place};
+};
+
+std::shared_ptr<const KeepList> detail::keep_list(const std::vector<std::string>& names) {
+  return names.empty() ? nullptr : std::make_shared<KeepList>(names);
+}
+
 AutocastPolicy::AutocastPolicy(amp::AutocastOptions options, std::shared_ptr<Fp8State> fp8)
     : options_(std::move(options)), fp8_(std::move(fp8)) {
+  keep = keep_list(options_.keep_f32);
   if (options_.dtype != DType::f16 && options_.dtype != DType::bf16) {
     fail("Autocast", "the dtype must be f16 or bf16, but is ", options_.dtype);
   }
@@ -70,6 +84,7 @@ std::string to_string(const AutocastState& state) {
   const Policy* policy = AutocastAccess::policy(state);
   if (const auto* fixed = dynamic_cast<const FixedPolicy*>(policy)) return text("pinned to ", fixed->dtype());
   if (dynamic_cast<const Tf32Policy*>(policy)) return "tf32";
+  if (const auto* simulated = dynamic_cast<const SimulatedPolicy*>(policy)) return simulated->describe();
   const AutocastOptions options = state.options();
   if (!options.enabled) return "autocast off";
   const char* level = options.level == Level::O0   ? "O0"
@@ -80,6 +95,7 @@ std::string to_string(const AutocastState& state) {
   if (static_cast<const AutocastPolicy*>(policy)->has_fp8()) result += "; linear in FP8";
   if (!options.allow.empty()) result += "; allow " + listed(options.allow);
   if (!options.deny.empty()) result += "; deny " + listed(options.deny);
+  if (!options.keep_f32.empty()) result += "; f32 in " + listed(options.keep_f32);
   return result;
 }
 
@@ -93,11 +109,21 @@ Autocast::Autocast(const AutocastOptions& options)
 }
 
 void Autocast::enter() {
+  // The numbers in a list of ops count from here.
+  if (const Policy* policy = AutocastAccess::policy(state_); policy && policy->keep) {
+    place_ = std::make_shared<EnteredPlace>();
+    place_->place.is_counting = true;
+  }
   previous_ = autocast_state();
   AutocastAccess::install(state_);
 }
 
 Autocast::~Autocast() { AutocastAccess::install(previous_); }
+
+Scope::Scope(const std::string& name) {
+  if (name.empty()) fail("Scope", "the name is empty");
+  place_ = std::make_shared<EnteredPlace>(name);
+}
 
 Fp64::Fp64() : Autocast(AutocastAccess::fp64()) {}
 

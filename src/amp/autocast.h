@@ -9,6 +9,7 @@
 
 namespace mantissa::detail {
 class Policy;
+struct EnteredPlace;
 struct AutocastAccess;
 }  // namespace mantissa::detail
 
@@ -31,6 +32,8 @@ struct AutocastOptions {
   std::vector<std::string> deny = {};   ///< names of ops to run in f32
   bool promote = true;                  ///< at O2, false runs the other class in 16 bits whatever its inputs
   bool enabled = true;                  ///< false switches an enclosing scope off
+  /// Paths of modules, names of a `Scope`, and single ops such as "head/matmul#2", to run in f32. See `advise`.
+  std::vector<std::string> keep_f32 = {};
 
   friend bool operator==(const AutocastOptions&, const AutocastOptions&) = default;
 };
@@ -76,6 +79,18 @@ class Autocast {
 
   AutocastState state_;
   AutocastState previous_;
+  std::shared_ptr<detail::EnteredPlace> place_;
+};
+
+/// Names the ops that this thread runs until the end of the scope, for reports and for `keep_f32`.
+class Scope {
+ public:
+  [[nodiscard]] explicit Scope(const std::string& name);
+  Scope(const Scope&) = delete;
+  Scope& operator=(const Scope&) = delete;
+
+ private:
+  std::shared_ptr<detail::EnteredPlace> place_;
 };
 
 /// Until the end of the scope, ops on this thread widen their floating inputs to f64, and new tensors are f64.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "../autograd/creation.h"
+#include "../autograd/observer.h"
 #include "../autograd/ops.h"
 #include "../optim/checks.h"
 #include "../tensor/kernels.h"
@@ -15,10 +16,11 @@ class Fp8State::Use final : public Quantizer {
  public:
   Use(std::shared_ptr<Fp8State> state, Layer* layer) : state_(std::move(state)), layer_(layer) {}
 
-  Quantized quantize(Role role, const Array& values) override {
+  Quantized quantize(Role role, const Array& values, std::int64_t /*axis*/) override {
     // A derivative that the loss is built from, as in a differential equation, is nothing like the loss's gradient in
     // size, so it has no use for that history.
     const bool is_inner = role == Role::gradient && !state_->collecting;
+    Observer* observer = observing();
     const Scoped modes(thread_state(), {.grad_enabled = false});
     const std::lock_guard lock(state_->mutex_);
     Tensor& scale = scales_[static_cast<int>(role)];
@@ -27,6 +29,7 @@ class Fp8State::Use final : public Quantizer {
     const Array codes(values.shape(), state_->format(role), values.device());
     ranges_[static_cast<int>(role)] = wrap(detail::quantize(values, &array_of(scale), &codes));
     if (role == Role::gradient && state_->collecting) report();
+    if (observer) observer->quantizes(role, array_of(wrap(values) * scale), text(codes.dtype()), finfo(codes.dtype()));
     return {codes, array_of(1 / scale)};
   }
 
@@ -128,7 +131,7 @@ Tensor Fp8State::choose_scale(Layer* layer, Role role, const Array& values) {
   constexpr double headroom = 16;
   const double limit = finfo(format(role)).max / (repeats ? headroom : 1);
   auto current = [&](const Operand& otherwise, const Array* skip) {
-    return scale_for(wrap(quantize(values, nullptr, nullptr, skip))[0], limit, otherwise);
+    return scale_for(wrap(detail::quantize(values, nullptr, nullptr, skip))[0], limit, otherwise);
   };
   Tensor scale;
   if (!layer || !layer->history.defined() || repeats) {
@@ -162,6 +165,29 @@ void Fp8State::commit(const Tensor& apply) {
     layer.history.copy_(where(unsqueeze(recorded, 1), rolled, layer.history));
   }
   discard();
+}
+
+std::vector<double> Fp8State::seen_amaxes() {
+  std::vector<double> all(3 * weights_.size(), -1);
+  for (std::size_t i = 0; i < weights_.size(); ++i) {
+    const auto layer = layers_.find(weights_[i].first);
+    for (const auto& [owner, amaxes] : seen.amaxes) {
+      if (layer == layers_.end() || owner != &layer->second) continue;
+      const Tensor three = stack({amaxes.begin(), amaxes.end()});
+      std::ranges::copy(where(isnan(three), INFINITY, three).to_vector<double>(), &all[3 * i]);
+    }
+  }
+  return all;
+}
+
+void Fp8State::set_seen_amaxes(const std::vector<double>& amaxes) {
+  seen.amaxes.clear();
+  for (std::size_t i = 0; i < weights_.size(); ++i) {
+    if (amaxes[3 * i] < 0) continue;
+    const Tensor three = tensor({&amaxes[3 * i], &amaxes[3 * i] + 3}, {3}, DType::f64, weights_[i].second.device());
+    seen.amaxes.push_back({layer_of(weights_[i].second), {three[0], three[1], three[2]}});
+    seen.any_product = true;
+  }
 }
 
 void Fp8State::forget_pending() {

@@ -48,6 +48,9 @@ class Fp8State : public std::enable_shared_from_this<Fp8State> {
   bool collecting = false;
   /// Records those amaxes and updates the scales, if `apply` holds.
   void commit(const Tensor& apply);
+  /// Three amaxes for each bound weight, or -1 where the step has seen none and inf for NaN; and the reverse.
+  std::vector<double> seen_amaxes();
+  void set_seen_amaxes(const std::vector<double>& amaxes);
   /// Forgets the amaxes, or all about the step.
   void forget_pending();
   void discard();

@@ -46,7 +46,8 @@ const Tensor& LossScale::value_on(Device device) {
 }
 
 Tensor LossScale::scaled(const Tensor& loss) {
-  const Scoped policy(thread_state().policy, nullptr);
+  if (Observer* observer = thread_state().observer) observer->scales(loss, scale_, options_.dynamic);
+  const Scoped modes(thread_state(), {.grad_enabled = is_grad_enabled()});
   const DType dtype = compute_type(loss.dtype());
   return loss.to(dtype) *
          clone(value_on(loss.device())).to(dtype);  // a copy: the tape keeps it, and the scale moves on

@@ -8,6 +8,9 @@ namespace mantissa::detail {
 
 class Fp8State;
 
+/// Null for no names.
+std::shared_ptr<const KeepList> keep_list(const std::vector<std::string>& names);
+
 class AutocastPolicy final : public Policy {
  public:
   /// Checks the options. With `fp8`, linear layers that would run in 16 bits run in 8.

@@ -4,6 +4,7 @@
 
 #include "policies.h"
 #include "precision_state.h"
+#include "simulation.h"
 
 namespace mantissa {
 
@@ -26,16 +27,21 @@ const std::vector<Mode>& modes() {
   return table;
 }
 
+std::string in_lower_case(std::string name) {
+  for (char& c : name) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  return name;
+}
+
 const Mode& find_mode(const std::string& name) {
-  std::string lower = name;
-  for (char& c : lower) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  const std::string lower = in_lower_case(name);
   for (const Mode& mode : modes()) {
     if (mode.name == lower || std::ranges::count(mode.aliases, lower) > 0) return mode;
   }
   auto with_aliases = [](const Mode& mode) {
     return mode.aliases.empty() ? mode.name : text(mode.name, " (", listed(mode.aliases), ")");
   };
-  fail("Precision", "unknown mode \"", name, "\". The modes are: ", listed(modes(), with_aliases));
+  fail("Precision", "unknown mode \"", name, "\". The modes are: ", listed(modes(), with_aliases),
+       "; and simulated ones: mxfp8, mxfp4, and eXmY for X exponent and Y mantissa bits");
 }
 
 }  // namespace
@@ -45,17 +51,33 @@ void PrecisionState::enter(const Mode& wanted) {
   // All options are checked in every mode, so that one set of them serves whichever mode is named.
   const auto fp8_state = std::make_shared<Fp8State>(options.fp8);
   fp8 = mode->needs == Feature::fp8 ? fp8_state : nullptr;
+  name = mode->name;
+  context = context_keeping(options.keep_f32);
+  scaler = options.scaler;
+  if (mode->activations == DType::f16 || wants_loss_scale(options.simulate)) {
+    if (!scaler) scaler.emplace();
+  } else if (!simulates()) {
+    scaler.reset();
+  }
+}
+
+amp::AutocastState PrecisionState::context_keeping(const std::vector<std::string>& places) const {
   const bool autocasts = size_of(mode->activations) == 2;
   const amp::AutocastOptions autocast{.dtype = autocasts ? mode->activations : DType::f16,
                                       .level = size_of(mode->weights) == 2 ? amp::Level::O2 : amp::Level::O1,
                                       .allow = options.allow,
-                                      .deny = options.deny};
-  const auto policy = std::make_shared<AutocastPolicy>(autocast, fp8);
-  context = autocasts                      ? AutocastAccess::make(policy)
-            : mode->needs == Feature::tf32 ? AutocastAccess::make(std::make_shared<Tf32Policy>())
-            : mode->weights == DType::f64  ? AutocastAccess::fp64()
-                                           : amp::AutocastState();
-  scaler = mode->activations == DType::f16 ? std::optional(options.scaler.value_or(amp::GradScaler())) : std::nullopt;
+                                      .deny = options.deny,
+                                      .keep_f32 = places};
+  std::shared_ptr<Policy> policy = std::make_shared<AutocastPolicy>(autocast, fp8);
+  if (simulates()) {
+    policy = std::make_shared<SimulatedPolicy>(options.simulate);
+  } else if (mode->needs == Feature::tf32) {
+    policy = std::make_shared<Tf32Policy>();
+  } else if (!autocasts) {
+    return mode->weights == DType::f64 ? AutocastAccess::fp64() : amp::AutocastState();
+  }
+  policy->keep = keep_list(places);
+  return AutocastAccess::make(policy);
 }
 
 void PrecisionState::fit(const char* op, Device device) {
@@ -79,13 +101,19 @@ namespace amp {
 
 Precision::Precision(const std::string& mode, const PrecisionOptions& options)
     : state_(std::make_shared<PrecisionState>(PrecisionState{options})) {
-  state_->enter(find_mode(mode));
+  const std::optional<Simulation> simulated = simulation_named(in_lower_case(mode));
+  if (state_->simulates() && (simulated || find_mode(mode).name != "fp32")) {
+    fail("Precision", "the formats of `simulate` run on top of fp32, but the mode is ", mode);
+  }
+  if (simulated) state_->options.simulate = *simulated;
+  state_->enter(find_mode(simulated ? "fp32" : mode));
+  if (simulated || state_->simulates()) state_->name = simulated ? in_lower_case(mode) : "simulated";
   if (!state_->scaler && options.scaler && options.scaler->is_enabled()) {
     fail("Precision", name(), " takes no scaler: its gradients have at least the range of f32. Only fp16 needs one");
   }
 }
 
-const std::string& Precision::name() const { return state_->mode->name; }
+const std::string& Precision::name() const { return state_->name; }
 
 DType Precision::compute_dtype() const { return state_->mode->activations; }
 

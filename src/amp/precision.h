@@ -1,12 +1,14 @@
 #pragma once
 
 #include "../autograd/compile.h"
+#include "../autograd/formats.h"
 #include "../autograd/grad.h"
 #include "../nn/module.h"
 #include "autocast.h"
 #include "scaler.h"
 
 namespace mantissa::detail {
+struct PrecisionAccess;
 struct PrecisionState;
 class Step;
 class StepProgram;
@@ -120,7 +122,24 @@ struct Fp8Options {
   AmaxRule amax = AmaxRule::max;
 };
 
-/// Options of `Precision`. A mode ignores those that it has no use for, but for the scaler.
+/// A format, and how to round to it.
+struct Quantization {
+  Format format = {};
+  Rounding rounding = Rounding::nearest;
+
+  friend bool operator==(const Quantization&, const Quantization&) = default;
+};
+
+/// The formats of the operands of linear layers, matrix products, convolutions and attention. Each is f32 by default.
+struct Simulation {
+  Quantization weights = {};
+  Quantization activations = {};
+  Quantization gradients = {};
+
+  friend bool operator==(const Simulation&, const Simulation&) = default;
+};
+
+/// Options of `Precision`. A mode ignores those that it has no use for, but for `scaler` and `simulate`.
 struct PrecisionOptions {
   /// Replaces the default scaler of an fp16 mode. In any other mode, an enabled one is an error.
   std::optional<GradScaler> scaler = {};
@@ -134,6 +153,9 @@ struct PrecisionOptions {
   Fp8Options fp8 = {};
   /// On a device that lacks the mode, warn once and run in fp32, instead of throwing.
   bool fall_back_to_fp32 = false;
+  std::vector<std::string> keep_f32 = {};  ///< as in `AutocastOptions`, for every mode below fp32
+  /// Formats to simulate. The mode must be fp32.
+  Simulation simulate = {};
 };
 
 /// Makes every op in a module run in one dtype, in any mode but fp64, whenever the module is called. With no dtype, it
@@ -196,8 +218,8 @@ class CompiledStep : public StepPrograms {
 /// A precision, chosen by name, with all that training in it needs. Copies share their state.
 class Precision {
  public:
-  /// Takes fp64, fp32, tf32, fp16-mixed, bf16-mixed, fp16-true, bf16-true, fp8-mixed, or an alias. It touches no
-  /// device.
+  /// Takes fp64, fp32, tf32, fp16-mixed, bf16-mixed, fp16-true, bf16-true, fp8-mixed, or an alias; or a simulated
+  /// format: mxfp8, mxfp4, or one such as e5m3. It touches no device.
   explicit Precision(const std::string& mode, const PrecisionOptions& options = {});
 
   /// The mode's main name.
@@ -273,7 +295,7 @@ class Precision {
   void load_state_dict(const StateDict& state);
 
  private:
-  friend class StepPrograms;
+  friend struct detail::PrecisionAccess;
   StepReport run(const Optimizers& optimizers, const detail::Closure& closure, const StepOptions& options);
 
   std::shared_ptr<detail::PrecisionState> state_;

@@ -5,6 +5,7 @@
 #include "../tensor/element.h"
 #include "fp8.h"
 #include "loss_scale.h"
+#include "replicas.h"
 
 namespace mantissa::detail {
 
@@ -19,6 +20,9 @@ struct Mode {
 struct PrecisionState {
   /// Takes on a mode, with all that comes with it.
   void enter(const Mode& wanted);
+  /// The mode's forward context, with these places in f32.
+  amp::AutocastState context_keeping(const std::vector<std::string>& places) const;
+  bool simulates() const { return options.simulate != amp::Simulation(); }
   /// Makes sure that `device` has the mode, or falls back to fp32 if the options allow.
   void fit(const char* op, Device device);
   /// Whether a parameter has the dtype that the mode wants for it.
@@ -30,12 +34,15 @@ struct PrecisionState {
 
   amp::PrecisionOptions options;
   const Mode* mode = nullptr;
+  std::string name = {};
   amp::AutocastState context = {};
   std::optional<amp::GradScaler> scaler = {};
   std::shared_ptr<Fp8State> fp8 = {};
   std::vector<Tensor> held = {};  // what `setup` was given
+  std::shared_ptr<Replicas> replicas = {};
   SkipStreak streak = {};
   bool warned_of_no_fp8 = false;
+  bool checked_keep_list = false;
 
   /// A `Precision::backward`. Its loss counts for a tensor until that is stepped, or its gradient is cleared.
   struct Pending {
@@ -44,6 +51,10 @@ struct PrecisionState {
   };
   std::vector<Pending> pending = {};
   Verdict deferred = {};  // of the steps that have left the scale to a later one; once there was one, written in place
+};
+
+struct PrecisionAccess {
+  static const std::shared_ptr<PrecisionState>& state(const amp::Precision& precision) { return precision.state_; }
 };
 
 /// Converts a parameter or buffer to `target`, in a mode whose weights are `usual`.

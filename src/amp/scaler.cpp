@@ -47,8 +47,8 @@ Tensor GradScaler::scale(const Tensor& loss) {
                  "an optimizer has been unscaled and has not stepped, so scaled gradients would be ",
                  "added to unscaled ones");
   }
-  const Scoped policy(thread_state().policy, nullptr);
   Tensor scaled = state_->scale.scaled(loss);
+  const Scoped modes(thread_state(), {.grad_enabled = false});
   state_->loss_finite = both(state_->loss_finite, all(isfinite(loss)));
   return scaled;
 }
@@ -89,6 +89,7 @@ void GradScaler::update() {
   Verdict verdict{std::exchange(state_->loss_finite, {})};
   for (const auto& unscaled : std::exchange(state_->unscaled, {})) verdict.apply = both(verdict.apply, unscaled.apply);
   state_->scale.adjust(verdict);
+  if (Observer* observer = modes.previous().observer) observer->stepped({}, verdict.apply.item() != 0);
   state_->streak.count("GradScaler::update", verdict);
 }
 

@@ -11,6 +11,8 @@
 #include "../optim/gradients.h"
 #include "../tensor/generator.h"
 #include "../tensor/program/recorder.h"
+#include "policies.h"
+#include "simulation.h"
 
 namespace mantissa {
 namespace detail {
@@ -48,7 +50,20 @@ Tensor kept(const Tensor& result) {
   return array_of(result).storage()->is_weight ? clone(result.detach()) : result.detach();
 }
 
+void warn_of_unused_names(const amp::AutocastState& context) {
+  const Policy* policy = AutocastAccess::policy(context);
+  for (std::size_t i = 0; policy && policy->keep && i < policy->keep->names.size(); ++i) {
+    if (!policy->keep->used[i])
+      warn(text(step_op, ": no op of the first step is in \"", policy->keep->names[i], "\", which keep_f32 names"));
+  }
+}
+
 }  // namespace
+
+amp::StepReport told_to_observer(amp::StepReport report) {
+  if (Observer* observer = thread_state().observer) observer->stepped(report.loss(), report.applied());
+  return report;
+}
 
 Step::Step(PrecisionState& precision, const amp::Optimizers& optimizers, const amp::StepOptions& options)
     : precision_(precision), optimizers_(optimizers.list_), options_(options) {
@@ -91,7 +106,30 @@ Step::~Step() {
 amp::StepReport Step::run(const std::function<amp::StepReport()>& gradients) {
   if (precision_.fp8) precision_.fp8->discard();
   auto* evaluating = dynamic_cast<optim::ClosureOptimizer*>(optimizers_.front());
-  return finish(evaluating ? run_many_evaluations(*evaluating, gradients) : update(check_and_clip(gradients())));
+  return finish(evaluating ? run_many_evaluations(*evaluating, gradients) : update(check_and_clip(agreed(gradients))));
+}
+
+/// With several ranks, the loss and the gradients of the whole batch. An inf on one rank reaches all, so all skip.
+amp::StepReport Step::agreed(const std::function<amp::StepReport()>& gradients) {
+  if (!precision_.replicas) return gradients();
+  amp::StepReport report;
+  Share share{parameters_, statistics, precision_.fp8.get()};
+  precision_.replicas->agree(share, [&] {
+    report = gradients();
+    share.loss = report.loss_;
+    share.saturated = report.saturated_;
+    share.usual_weight = total_weight();
+    share.used = used_;
+  });
+  report.loss_ = share.loss;
+  report.saturated_ = share.saturated;
+  report.grad_norm_ = rescale_gradients(step_op, parameters_);
+  return report;
+}
+
+double Step::total_weight() const {
+  const std::vector<double>& weights = options_.micro_batches;
+  return weights.empty() ? 1 : std::accumulate(weights.begin(), weights.end(), 0.0);
 }
 
 amp::StepReport Step::differentiate(const Closure& closure) {
@@ -100,7 +138,7 @@ amp::StepReport Step::differentiate(const Closure& closure) {
   statistics = {};
   std::vector<Tensor> outputs;
   const std::vector<double>& weights = options_.micro_batches;
-  const double total = weights.empty() ? 1 : std::accumulate(weights.begin(), weights.end(), 0.0);
+  const double total = total_weight();
   double used = 0;
   for (std::size_t i = 0; i < std::max<std::size_t>(weights.size(), 1); ++i) {
     const double weight = weights.empty() ? 1 : weights[i];
@@ -111,6 +149,7 @@ amp::StepReport Step::differentiate(const Closure& closure) {
     if (weight != total) loss = loss.to(compute_type(loss.dtype())) * (weight / total);
     report.loss_ = report.loss_.defined() ? report.loss_ + loss.detach() : kept(loss);
     // The optimizers' gradients wait for one fused pass that unscales and checks them.
+    const Scoped observed(thread_state().observer, observer_);
     scaled_backward(precision_, loss, {}, [this](const Keeper& keeper, Tensor gradient) {
       is_ours(keeper) ? store_gradient(keeper, std::move(gradient))
                       : store_other(keeper, unscaled(std::move(gradient), scale_));
@@ -119,6 +158,7 @@ amp::StepReport Step::differentiate(const Closure& closure) {
   if (!outputs.empty()) report.outputs_ = std::make_shared<std::vector<Tensor>>(std::move(outputs));
   if (!report.loss_.defined()) return report;
 
+  used_ = used / total;
   report.grad_norm_ = scale_ ? scale_->unscale(parameters_) : rescale_gradients(step_op, parameters_);
   if (used != total) {  // some micro-batches had no loss, so the others weigh more
     report.loss_ = report.loss_ * (total / used);
@@ -140,6 +180,9 @@ amp::StepReport Step::start_report() const {
 /// Runs the closure in the mode's context, and returns its loss, if it has one.
 Tensor Step::forward(const Closure& closure, std::int64_t index, bool is_first, std::vector<Tensor>& outputs) {
   const std::vector<Tensor> results = [&] {
+    Place place;
+    const Scoped here(thread_state().place, &place);
+    const Scoped observed(thread_state().observer, observer_);
     const amp::Autocast context(precision_.context);
     const Scoped pending(thread_state().statistics, &statistics);
     return closure(index);
@@ -205,7 +248,7 @@ amp::StepReport Step::run_many_evaluations(optim::ClosureOptimizer& optimizer,
     for (int retry = 0;; ++retry) {
       restore_generator(random_state);
       if (precision_.fp8) precision_.fp8->repeat_scales();
-      report = check_and_clip(gradients());
+      report = check_and_clip(agreed(gradients));
       if (report.skip_reason() != amp::SkipReason::overflow || !scale_) break;
       if (retry < most_retries && scale_->back_off()) continue;
       scale_->value().copy_(scale_before);  // no scale helped, so this says nothing about the one that the run needs
@@ -219,8 +262,9 @@ amp::StepReport Step::run_many_evaluations(optim::ClosureOptimizer& optimizer,
     const DType narrowest = precision_.fp8                            ? DType::f8e4m3
                             : precision_.mode->needs == Feature::tf32 ? DType::f16
                                                                       : precision_.mode->activations;
-    return Evaluation{report.loss(), report.applied(), finfo(loss_dtype).eps, finfo(narrowest).eps,
-                      report.saturated() > 0};
+    const double epsilon =
+        precision_.simulates() ? coarsest_epsilon(precision_.options.simulate) : finfo(narrowest).eps;
+    return Evaluation{report.loss(), report.applied(), finfo(loss_dtype).eps, epsilon, report.saturated() > 0};
   });
 
   statistics = first_statistics;
@@ -233,6 +277,7 @@ amp::StepReport Step::run_many_evaluations(optim::ClosureOptimizer& optimizer,
 amp::StepReport Step::finish(amp::StepReport report) {
   if (!report.loss_.defined()) return report;
   statistics.commit(report.applied_);
+  if (!std::exchange(precision_.checked_keep_list, true)) warn_of_unused_names(precision_.context);
   if (precision_.fp8) {
     // The second half of a step by hand may follow another optimizer's, which has taken the products.
     const bool is_unused = !precision_.fp8->seen.any_product && !precision_.deferred.apply.defined();
@@ -281,7 +326,7 @@ amp::StepReport Step::run_by_hand() {
   }
   report.grad_norm_ = rescale_gradients(step_op, parameters_);
   if (precision_.fp8) report.saturated_ = precision_.fp8->seen.saturated;
-  return finish(update(check_and_clip(report)));
+  return finish(update(check_and_clip(agreed([&] { return report; }))));
 }
 
 }  // namespace detail
@@ -292,13 +337,16 @@ using namespace detail;
 
 StepReport Precision::run(const Optimizers& optimizers, const Closure& closure, const StepOptions& options) {
   refuse_in_recording(step_op, "a step inside a function", "use Precision::compile");
-  Step step(*state_, optimizers, options);
-  return step.run([&] { return step.differentiate(closure); });
+  return told_to_observer([&] {
+    Step step(*state_, optimizers, options);
+    return step.run([&] { return step.differentiate(closure); });
+  }());
 }
 
 StepReport Precision::step(const Optimizers& optimizers, const StepOptions& options) {
   refuse_in_recording(step_op, "a step inside a function", "use Precision::compile");
-  return Step(*state_, optimizers, options).run_by_hand();
+  const StepReport report = Step(*state_, optimizers, options).run_by_hand();
+  return told_to_observer(report);
 }
 
 void Precision::backward(const Tensor& loss, const GradOptions& options) {
@@ -308,6 +356,7 @@ void Precision::backward(const Tensor& loss, const GradOptions& options) {
   prune(state_->pending);
   if (state_->fp8 && state_->pending.empty()) state_->fp8->forget_pending();
   PrecisionState::Pending pending{sum(loss.detach().to(compute_type(loss.dtype())))};
+  thread_state().observer = modes.previous().observer;
   scaled_backward(*state_, loss, options, [&](const Keeper& keeper, Tensor gradient) {
     pending.tensors.emplace_back(keeper, keeper->clears);
     store_gradient(keeper, unscaled(std::move(gradient), state_->loss_scale()));

@@ -30,6 +30,8 @@ class Step {
   std::function<void(const Keeper&, Tensor)> store_other = store_gradient;
 
  private:
+  amp::StepReport agreed(const std::function<amp::StepReport()>& gradients);
+  double total_weight() const;
   bool is_ours(const Keeper& tensor) const;
   amp::StepReport start_report() const;
   Tensor forward(const Closure& closure, std::int64_t index, bool is_first, std::vector<Tensor>& outputs);
@@ -41,12 +43,17 @@ class Step {
   Verdict with_deferred(Verdict verdict);
 
   Scoped<ThreadState> modes_{thread_state(), {.grad_enabled = false}};  // only the closure is on the tape, and autocast
+  Observer* observer_ = modes_.previous().observer;
   PrecisionState& precision_;
   const std::vector<optim::Optimizer*>& optimizers_;
   const amp::StepOptions& options_;
   LossScale* scale_ = nullptr;
+  double used_ = 1;  // the part of the total weight whose micro-batches had a loss
   std::vector<Tensor> parameters_;
   std::vector<const TensorState*> sorted_;  // the same, by address
 };
+
+/// Ends a step for this thread's observer, if it has one.
+amp::StepReport told_to_observer(amp::StepReport report);
 
 }  // namespace mantissa::detail

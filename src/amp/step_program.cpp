@@ -1,6 +1,6 @@
 // A compiled step records the code of step.cpp, so the two cannot differ. With SGD and Adam the program is the whole
-// step. LBFGS, an optimizer of the user's and a hook are host code that must run each time: then the program is
-// `Step::differentiate`, and the rest runs as it does eagerly.
+// step. LBFGS, an optimizer of the user's, a hook and an exchange among ranks are host code that must run each time:
+// then the program is `Step::differentiate`, and the rest runs as it does eagerly.
 #include <algorithm>
 
 #include "../autograd/ops.h"
@@ -23,7 +23,7 @@ class StepProgram {
         replayer_(std::move(replayer)) {
     if (optimizers_.list_.empty() || std::ranges::count(optimizers_.list_, nullptr) > 0) fail(op, "got no optimizer");
     auto is_fused = [](optim::Optimizer* optimizer) { return dynamic_cast<FusedOptimizer*>(optimizer) != nullptr; };
-    is_whole_ = !options_.on_gradients && std::ranges::all_of(optimizers_.list_, is_fused);
+    is_all_kernels_ = !options_.on_gradients && std::ranges::all_of(optimizers_.list_, is_fused);
   }
 
   amp::StepReport run(Arguments arguments, const Function& closure) {
@@ -35,8 +35,16 @@ class StepProgram {
            entry->is_leaf() ? "a parameter" : text("the result of ", entry->name), ", ", array_of(given),
            ": use it inside the closure, or pass its detach()");
     }
+    if (observing()) {  // an observer needs the tape, and an eager step gives the same bits
+      Step step(*precision_, optimizers_, options_);
+      const Tensors inputs(arguments.begin(), arguments.end());
+      return step.run([&] { return step.differentiate([&](std::int64_t index) { return closure(inputs, index); }); });
+    }
+    if (const LossScale* scale = precision_->loss_scale(); scale && thread_state().observer) {
+      thread_state().observer->scales({}, scale->value(), scale->options().dynamic);
+    }
     const Scoped modes(thread_state(), {.grad_enabled = false});
-    if (is_whole_) return replay({arguments, closure, nullptr});
+    if (is_whole()) return replay({arguments, closure, nullptr});
     Step step(*precision_, optimizers_, options_);
     const Request request{arguments, closure, &step};
     return step.run([&] { return replay(request); });
@@ -70,6 +78,8 @@ class StepProgram {
     Fp8State::Seen fp8;  // the program keeps these tensors up to date
   };
 
+  bool is_whole() const { return is_all_kernels_ && !precision_->replicas; }
+
   template <class Visit>
   void for_each_parameter(const Visit& visit) const {
     for (const optim::Optimizer* optimizer : optimizers_.list_) std::ranges::for_each(optimizer->parameters(), visit);
@@ -85,8 +95,9 @@ class StepProgram {
   auto situation() const {
     std::uint64_t revisions = 0;
     for (const optim::Optimizer* optimizer : optimizers_.list_) revisions += OptimizerAccess::revision(*optimizer);
-    const Fp8State::Seen* seen = precision_->fp8 && !is_whole_ ? &precision_->fp8->seen : nullptr;
-    return std::tuple(revisions, precision_->mode, !options_.adjust_scale || precision_->deferred.apply.defined(),
+    const Fp8State::Seen* seen = precision_->fp8 && !is_whole() ? &precision_->fp8->seen : nullptr;
+    return std::tuple(revisions, precision_->mode, is_whole(),
+                      !options_.adjust_scale || precision_->deferred.apply.defined(),
                       seen ? std::min(seen->evaluations, 2) : 0,
                       seen && !seen->repeats.empty() ? &state_of(seen->repeats.front().scale) : nullptr);
   }
@@ -162,17 +173,18 @@ class StepProgram {
   amp::Optimizers optimizers_;
   amp::StepOptions options_;
   std::shared_ptr<Replayer> replayer_;
-  bool is_whole_ = false;
+  bool is_all_kernels_ = false;
 };
 
 }  // namespace detail
 
 amp::StepPrograms::StepPrograms(const Precision& precision, const Optimizers& optimizers, const StepOptions& options)
-    : step_(std::make_shared<detail::StepProgram>(precision.state_, optimizers, options, replayer_)) {}
+    : step_(std::make_shared<detail::StepProgram>(detail::PrecisionAccess::state(precision), optimizers, options,
+                                                  replayer_)) {}
 
 amp::StepReport amp::StepPrograms::run(detail::Arguments arguments,
                                        const detail::StepProgram::Function& closure) const {
-  return step_->run(arguments, closure);
+  return detail::told_to_observer(step_->run(arguments, closure));
 }
 
 }  // namespace mantissa

@@ -127,6 +127,7 @@ Tensor attention(Tensor q, Tensor k, Tensor v, const AttentionOptions& options) 
 
   const OpScope scope(op::attention, {&q, &k, &v}, Inputs::same);
   for (Tensor* x : {&q, &k, &v}) {
+    *x = scope.simulated(*x, x == &v ? -2 : -1);
     if (const Shape whole = for_each_head(x->size(-2), x->size(-1)); whole != x->shape()) *x = expand(*x, whole);
   }
   // Two random words are the state of a generator of its own.
@@ -140,7 +141,7 @@ Tensor attention(Tensor q, Tensor k, Tensor v, const AttentionOptions& options) 
     for (const Tensor& value : {q, k, v, mask, key}) entry->save(value);
     entry->backward = attend;
   }
-  return y;
+  return scope.simulating_gradient(y, -1);
 }
 
 }  // namespace mantissa

@@ -63,6 +63,31 @@ Tensor tensor(const std::vector<double>& values, const Shape& shape, std::option
 
 Tensor tensor(const std::vector<double>& values) { return tensor(values, default_dtype()); }
 
+Tensor from_blob(void* data, const Shape& shape, DType dtype, const BlobOptions& options) {
+  const char* op = "from_blob";
+  refuse_in_recording(op, "the host's memory being wrapped", "wrap it before the call");
+  const int64_t numel = checked_numel(op, shape);
+  const Shape strides = options.strides.empty() ? contiguous_strides(shape) : options.strides;
+  if (strides.size() != shape.size()) fail(op, "the shape ", shape, " and the strides ", strides, " differ in length");
+  double span = 1;
+  for (std::size_t i = 0; i < shape.size(); ++i) {
+    span += static_cast<double>(strides[i]) * static_cast<double>(std::max<int64_t>(shape[i], 1));
+    if (strides[i] < 0 || span > 0x1p60)
+      fail(op, "the strides ", strides, " must not be negative, or reach past any memory");
+  }
+  if (!data && numel > 0) fail(op, "got a null pointer for the shape ", shape);
+  if (reinterpret_cast<std::uintptr_t>(data) % size_of(dtype) != 0)
+    fail(op, dtype, " needs an address that is a multiple of ", size_of(dtype));
+  backend(options.device);  // which checks that there is such a device
+  if (numel == 0) return wrap(Array(shape, dtype, options.device));
+
+  const auto storage = std::make_shared<Storage>(data, 0, options.device, options.owner);
+  const Array array = Array(storage, dtype).view(shape, strides);
+  storage->bytes = array.span() * size_of(dtype);
+  storage->is_exposed = true;
+  return wrap(array);
+}
+
 Tensor parameter(const Tensor& values) {
   const Array& array = array_of(values, "parameter");
   if (!is_floating(array.dtype())) fail("parameter", "only floating tensors have gradients, but got ", array);

@@ -27,6 +27,22 @@ Tensor from_vector(const std::vector<T>& values, const Shape& shape) {
   return detail::from_host(values.data(), values.size(), shape, detail::native_dtype<T>());
 }
 
+/// Options of `from_blob`.
+struct BlobOptions {
+  Shape strides = {};                      ///< in elements, and not negative; by default row-major
+  Device device = {};                      ///< where the memory is
+  std::shared_ptr<const void> owner = {};  ///< is kept until the last view goes; with none, the memory must last
+};
+/// A tensor in the host's own memory, with no copy. Each sees the other's writes.
+Tensor from_blob(void* data, const Shape& shape, DType dtype, const BlobOptions& options = {});
+/// The same in the dtype of T: double, float, int64_t, int32_t, uint8_t or bool.
+template <class T>
+Tensor from_blob(T* data, const Shape& shape, const BlobOptions& options = {}) {
+  static_assert(!std::is_const_v<T>,
+                "a tensor can be written, so it cannot wrap const memory: copy it with from_vector");
+  return from_blob(data, shape, detail::native_dtype<std::remove_const_t<T>>(), options);
+}
+
 /// A copy of `values` that wants a gradient: a leaf of the tape.
 Tensor parameter(const Tensor& values);
 

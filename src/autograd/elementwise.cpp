@@ -154,12 +154,13 @@ Array writable(const char* op, const Tensor& target, const Tensor* source) {
          target.requires_grad() ? to : array_of(*source),
          " wants one: write `a = a + b` to record it, or update under NoGrad");
   }
-  if (to.has_repeats()) fail(op, "elements of the expanded ", to, " share memory: write to a clone");
+  if (to.has_repeats())
+    fail(op, "elements of the ", to, " share memory, as those of an expanded view do: write to a clone");
   if (!source) return {};
   const Array& from = array_of(*source);
   if (!broadcasts_to(from.shape(), to.shape()))
     fail(op, "cannot write ", from, " into ", to, ": it does not broadcast");
-  return from.storage() == to.storage() && !from.is_same_view(to) ? detail::clone(from) : from;
+  return from.may_overlap(to) && !from.is_same_view(to) ? detail::clone(from) : from;
 }
 
 const Tensor& update(const char* name, MapOp op, const Tensor& target, const Operand& other) {

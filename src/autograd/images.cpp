@@ -167,7 +167,9 @@ Tensor conv2d(Tensor x, Tensor weight, Tensor bias, const Conv2dOptions& options
   if (in.rank() == 3) return squeeze(conv2d(unsqueeze(x, 0), weight, bias, options), 0);
 
   const OpScope scope(op::conv2d, {&x, &weight, bias.defined() ? &bias : nullptr}, Inputs::same);
-  return Convolution{window, scope.products()}(ConvolveOp::y, shape, scope.dtype(), {x, weight}, bias);
+  const std::array operands{scope.simulated(x, 1), scope.simulated(weight, 1)};
+  return scope.simulating_gradient(
+      Convolution{window, scope.products()}(ConvolveOp::y, shape, scope.dtype(), operands, bias), 1);
 }
 
 Tensor max_pool2d(Tensor x, Size2d window, const PoolOptions& options) {

@@ -178,7 +178,7 @@ Tensor embedding(const Tensor& indices, const Tensor& weight, const EmbeddingOpt
   const int64_t count = table.shape()[0];
   const int64_t padding = options.padding_idx.value_or(0);
   if (options.padding_idx && (padding < -count || padding >= count)) fail_index("embedding", padding, count);
-  const Tensor rows =
+  Tensor rows =
       reshape(pick_listed("embedding", weight, 0, places), with_axis(places.shape(), places.rank(), table.shape()[1]));
   if (!options.padding_idx || !rows.requires_grad()) return rows;
   const Scoped policy(thread_state().policy, nullptr);

@@ -179,6 +179,7 @@ Tensor batch_norm(Tensor x, const Tensor& running_mean, const Tensor& running_va
   const auto result =
       Norm{name, NormalizeOp::batch, axes, options.eps, compute}.forward(x, weight, bias, scope.dtype());
   if (running_mean.defined() && count > 0) {
+    const Scoped unobserved(thread_state().observer, nullptr);
     // Outside a step nothing else would stop one bad batch from spoiling the statistics for good.
     const Tensor usable = all(isfinite(result.second));
     auto move = [&](const Tensor& running, const Tensor& toward) {

@@ -1,5 +1,6 @@
 #include "op_scope.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "../tensor/kernels.h"
@@ -7,6 +8,7 @@
 namespace mantissa::detail {
 
 OpScope::OpScope(const OpInfo& op, std::span<Tensor* const> inputs, Inputs need) {
+  if (const Place* place = thread_state().place; place && (place->is_counting || observing())) locate(op.name, inputs);
   const Array* first = nullptr;
   DType excluded = DType::boolean;
   for (const Tensor* input : inputs) {
@@ -20,8 +22,8 @@ OpScope::OpScope(const OpInfo& op, std::span<Tensor* const> inputs, Inputs need)
   if (!is_floating(dtype_)) dtype_ = promote_types(dtype_, excluded);
   if (!is_floating(dtype_)) {
     if (need >= Inputs::real) dtype_ = default_dtype();
-  } else if (const Policy* policy = policy_.previous()) {
-    dtype_ = policy->dtype_for(op, dtype_);
+  } else if (asked_) {
+    dtype_ = asked_->dtype_for(op, dtype_);
   }
   if (need == Inputs::as_given) return;
   const DType target = need == Inputs::wide ? compute_type(dtype_) : dtype_;
@@ -30,6 +32,50 @@ OpScope::OpScope(const OpInfo& op, std::span<Tensor* const> inputs, Inputs need)
     const DType dtype = array_of(*input).dtype();
     if (dtype != target && (need != Inputs::any || is_floating(dtype))) *input = cast(*input, target);
   }
+}
+
+void OpScope::locate(const char* op, std::span<Tensor* const> inputs) {
+  if (in_op_.previous()) return;
+  std::string site = thread_state().place->next_site(op);
+  static const FixedPolicy in_f32(DType::f32);
+  if (asked_ && asked_->keep && asked_->keep->has(site)) asked_ = &in_f32;
+  exceptions_ = std::uncaught_exceptions();
+  observer_ = observing();
+  if (observer_) observer_->begins(std::move(site), inputs);
+}
+
+std::shared_ptr<Quantizer> OpScope::simulation() const {
+  return asked_ && dtype_ == DType::f32 ? asked_->simulation() : nullptr;
+}
+
+Tensor OpScope::simulated(const Tensor& operand, std::int64_t axis) const {
+  const std::shared_ptr<Quantizer> plan = simulation();
+  if (!plan) return operand;
+  const Array& values = array_of(operand);
+  const Role role = values.storage()->is_weight ? Role::weight : Role::input;
+  return standing_for(operand, plan->quantize(role, values, values.rank() > 1 ? axis : 0).codes);
+}
+
+Tensor OpScope::simulating_gradient(Tensor result, std::int64_t axis) const {
+  const std::shared_ptr<Quantizer> plan = simulation();
+  if (!plan || !result.requires_grad()) return result;
+  Tensor same = result.detach();
+  record(same, "round_gradient", {&result})->backward = [plan, axis](Backward& b) {
+    b.give(0, standing_for(b.grad(), plan->quantize(Role::gradient, array_of(b.grad()), axis).codes));
+  };
+  return same;
+}
+
+KeepList::KeepList(const std::vector<std::string>& given) : names(given), used(given.size()) {
+  if (std::ranges::count(names, "") > 0) fail("keep_f32", "a name is empty");
+}
+
+bool KeepList::has(std::string_view site) const {
+  bool found = false;
+  for (std::size_t i = 0; i < names.size(); ++i) {
+    if (covers(names[i], site)) found = used[i] = true;
+  }
+  return found;
 }
 
 // Only a weight's data is cached. Every use gets an entry of its own, so the uses' gradients are summed in the
@@ -51,8 +97,7 @@ std::vector<std::string_view> op_names() {
 #define ROW(name, ...) #name,
   std::vector<std::string_view> names{MANTISSA_OPS(ROW) MANTISSA_ELEMENTWISE(ROW)};
 #undef ROW
-  std::erase_if(names,
-                [](std::string_view name) { return name == "copy" || name == "logit_loss"; });  // parts of others
+  for (const char* part : {"copy", "logit_loss", "spacing", "snap", "limit"}) std::erase(names, part);  // of other ops
   return names;
 }
 

@@ -2,9 +2,11 @@
 // Policy for a dtype and casts the op's inputs to it. The casts are ordinary tape entries.
 #pragma once
 
+#include <atomic>
+
 #include "../tensor/call.h"
 #include "../tensor/thread_state.h"
-#include "quantizer.h"
+#include "observer.h"
 
 namespace mantissa::detail {
 
@@ -56,6 +58,15 @@ MANTISSA_OPS(ROW)
 /// The name of every op that a policy is asked about.
 std::vector<std::string_view> op_names();
 
+/// The sites, scopes and modules that a policy leaves in f32.
+struct KeepList {
+  explicit KeepList(const std::vector<std::string>& given);
+  bool has(std::string_view site) const;
+
+  std::vector<std::string> names;
+  mutable std::vector<std::atomic<bool>> used;  // whether some op has matched the name
+};
+
 /// Decides the dtype of each op. amp implements it.
 class Policy : public std::enable_shared_from_this<Policy> {
  public:
@@ -68,6 +79,10 @@ class Policy : public std::enable_shared_from_this<Policy> {
   virtual ProductOp f32_products() const { return ProductOp::exact; }
   /// A plan for a `linear` with this weight whose result is `dtype`, or null to run it plainly.
   virtual std::shared_ptr<Quantizer> quantizer(const Tensor& /*weight*/, DType /*dtype*/) const { return nullptr; }
+  /// A plan for the operands of every other product, or null.
+  virtual std::shared_ptr<Quantizer> simulation() const { return nullptr; }
+
+  std::shared_ptr<const KeepList> keep;
 };
 
 /// Runs every op in one dtype, and leaves f64 alone: fp64 mode, and a pinned module.
@@ -113,15 +128,31 @@ class OpScope {
   [[nodiscard]] OpScope(const OpInfo& op, std::initializer_list<Tensor*> inputs, Inputs need)
       : OpScope(op, std::span(inputs.begin(), inputs.size()), need) {}
 
+  ~OpScope() noexcept(false) {
+    if (observer_ && std::uncaught_exceptions() == exceptions_) observer_->ends(dtype_);
+  }
+
   DType dtype() const { return dtype_; }
   /// The policy that was asked, or null.
-  const Policy* policy() const { return policy_.previous(); }
+  const Policy* policy() const { return asked_; }
   /// How the op's matrix products run.
   ProductOp products() const { return policy() && dtype_ == DType::f32 ? policy()->f32_products() : ProductOp::exact; }
   Tensor finish(const Tensor& result) const { return result.to(dtype_); }
 
+  /// Under a simulated format, these round an operand of a product, and the gradient of its result. Blocks run along
+  /// `axis`.
+  Tensor simulated(const Tensor& operand, std::int64_t axis) const;
+  Tensor simulating_gradient(Tensor result, std::int64_t axis) const;
+
  private:
+  void locate(const char* op, std::span<Tensor* const> inputs);
+  std::shared_ptr<Quantizer> simulation() const;
+
   Scoped<const Policy*> policy_{thread_state().policy, nullptr};
+  Scoped<bool> in_op_{thread_state().in_op, true};
+  const Policy* asked_ = policy_.previous();
+  Observer* observer_ = nullptr;
+  int exceptions_ = 0;
   DType dtype_ = DType::boolean;
 };
 

@@ -80,7 +80,9 @@ Tensor matmul(Tensor a, Tensor b) {
 
   const OpScope scope(op::matmul, {&a, &b}, Inputs::same);
   auto times = [&](const Tensor& x, const Tensor& y) {
-    return product("matmul", x, y, {}, {}, scope.dtype(), scope.products());
+    const Tensor rows = scope.simulated(x, -1);
+    const Tensor columns = scope.simulated(y, -2);
+    return scope.simulating_gradient(product("matmul", rows, columns, {}, {}, scope.dtype(), scope.products()), -1);
   };
   if (column) return squeeze(as_one_matrix(a, [&](const Tensor& rows) { return times(rows, unsqueeze(b, 1)); }), -1);
   if (b.dim() == 2) return as_one_matrix(a, [&](const Tensor& rows) { return times(rows, b); });

@@ -20,9 +20,13 @@ class Recomputation final : public Refill {
  public:
   Recomputation(Block block, Tensors inputs) : block_(std::move(block)), inputs_(std::move(inputs)) {}
 
+  Tensors run() const { return block_(inputs_); }
+
   /// Runs the block in the state of the first run.
-  Tensors run(Recording& recording, PendingStatistics* statistics) const {
-    const Scoped modes(thread_state(), {true, default_dtype_, policy_.get(), &recording, statistics});
+  Tensors run_again(Recording& recording) const {
+    PendingStatistics counted_already;
+    Place place = place_;
+    const Scoped modes(thread_state(), {true, default_dtype_, policy_.get(), &recording, &counted_already, &place});
     return block_(inputs_);
   }
 
@@ -52,8 +56,7 @@ class Recomputation final : public Refill {
     const Array random_now = save_generator();
     restore_generator(random_state_);
     try {
-      PendingStatistics counted_already;
-      run(second, &counted_already);
+      run_again(second);
     } catch (...) {
       restore_generator(random_now);
       throw;
@@ -88,6 +91,7 @@ class Recomputation final : public Refill {
   Tensors inputs_;
   std::optional<DType> default_dtype_ = thread_state().default_dtype;
   std::shared_ptr<const Policy> policy_ = current_policy();
+  Place place_ = thread_state().place ? thread_state().place->resolved() : Place().resolved();
   Array random_state_ = save_generator();
   std::vector<std::weak_ptr<Entry>> entries_;
   std::vector<std::shared_ptr<Quantizer>> quantizers_;
@@ -101,7 +105,8 @@ Tensors recompute(const Block& block, const Tensors& inputs) {
   if (!is_grad_enabled()) return block(inputs);
   const auto recomputation = std::make_shared<Recomputation>(block, inputs);
   Recording first{.outer = thread_state().recording};
-  Tensors outputs = recomputation->run(first, thread_state().statistics);
+  const Scoped records(thread_state().recording, &first);
+  Tensors outputs = recomputation->run();
   recomputation->take_over(first, recomputation);
   return outputs;
 }

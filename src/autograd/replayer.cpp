@@ -20,6 +20,11 @@ bool are_free(const Results& results) {
          std::ranges::all_of(*results, [](const Tensors& list) { return std::ranges::all_of(list, is_free); });
 }
 
+bool are_alike(const Policy* a, const Policy* b) {
+  if (!a || !b) return a == b;
+  return a->is_like(*b) && (a->keep && b->keep ? a->keep->names == b->keep->names : a->keep == b->keep);
+}
+
 /// A lent tensor that someone still holds moves out of the workspace, with all its views.
 void reclaim(Replay& replay) {
   for (Tensor& tensor : replay.lent) {
@@ -77,8 +82,7 @@ bool Replay::suits(Arguments given) const {
   };
   const ThreadState& now = thread_state();
   return std::ranges::equal(given, arguments, is_like) && now.grad_enabled == grad_enabled &&
-         default_dtype() == dtype &&
-         (now.policy && policy ? now.policy->is_like(*policy) : now.policy == policy.get()) && !program.is_stale() &&
+         default_dtype() == dtype && are_alike(now.policy, policy.get()) && !program.is_stale() &&
          program.guards_hold();
 }
 
@@ -189,10 +193,18 @@ std::int64_t Programs::recordings() const { return replayer_->recordings(); }
 
 std::shared_ptr<const Tensors> Programs::run(Arguments arguments,
                                              const std::function<Tensors(const Tensors&)>& function) const {
+  Place place;  // so that a replay and a plain call count their ops alike
+  const Scoped here(thread_state().place, &place);
   // Inside another recording it becomes part of that, and a step or a recomputed block needs its ops on the tape.
   if (recorder() || thread_state().statistics || thread_state().recording) {
     return std::make_shared<Tensors>(function({arguments.begin(), arguments.end()}));
   }
+  if (observing()) {
+    auto results = std::make_shared<Tensors>(function({arguments.begin(), arguments.end()}));
+    for (Tensor& result : *results) result = result.defined() ? wrap(clone(array_of(result))) : result;
+    return results;
+  }
+  const Scoped unobserved(thread_state().observer, nullptr);
   const std::lock_guard lock(replayer_->mutex);
   const Results results =
       replayer_->run(arguments, {}, [&](const Tensors& inputs) { return Traced{{function(inputs)}}; });

@@ -7,6 +7,7 @@
 #include "../tensor/kernels.h"
 #include "../tensor/thread_state.h"
 #include "creation.h"
+#include "observer.h"
 #include "ops.h"
 
 namespace mantissa {
@@ -25,22 +26,23 @@ Entry::Entry(const char* op, const Array& result)
       device(result.device()) {}
 
 // Letting each entry destroy its inputs would recurse once for every op, and overflow the stack on a long chain.
-// Instead, an entry takes over the inputs of those that die with it.
+// Instead, those that die with it are linked into a list, which takes no memory, and are let go one by one.
 Entry::~Entry() {
-  auto adopt_saved = [this](Entry& from) {
-    for (Saved& value : from.saved) {
-      if (value.entry.use_count() == 1) inputs.push_back({std::move(value.entry), {}});
-      value.entry = nullptr;
-    }
+  std::shared_ptr<Entry> dying;
+  auto let_go = [&](std::shared_ptr<Entry> entry) {
+    if (entry.use_count() != 1) return;
+    entry->next_dying = std::move(dying);
+    dying = std::move(entry);
   };
-  adopt_saved(*this);
-  while (!inputs.empty()) {
-    const std::shared_ptr<Entry> input = std::move(inputs.back().entry);
-    inputs.pop_back();
-    if (input.use_count() != 1) continue;
-    adopt_saved(*input);
-    for (Input& next : input->inputs) inputs.push_back(std::move(next));
-    input->inputs.clear();
+  auto strip = [&](Entry& entry) {
+    for (Saved& value : entry.saved) let_go(std::move(value.entry));
+    for (Input& input : entry.inputs) let_go(std::move(input.entry));
+  };
+  strip(*this);
+  while (dying) {
+    const std::shared_ptr<Entry> entry = std::move(dying);
+    dying = std::move(entry->next_dying);
+    strip(*entry);
   }
   ++entries_freed;
 }
@@ -58,6 +60,7 @@ void Entry::save(const Tensor& tensor) {
   value.version = state.array.storage()->version;
   value.is_result = state.entry.get() == this;
   if (!value.is_result) value.entry = state.entry;
+  if (Observer* observer = observing()) observer->saved(*this, tensor);
 }
 
 Entry* record(const Tensor& result, const char* name, std::span<const Tensor* const> inputs) {
@@ -68,14 +71,17 @@ Entry* record(const Tensor& result, const char* name, std::span<const Tensor* co
   for (std::size_t i = 0; recording && i < inputs.size(); ++i) {
     if (state(inputs[i])) recording->reads.push_back(state(inputs[i])->array.storage());
   }
-  if (!is_grad_enabled() || !is_floating(out.array.dtype()) || std::ranges::none_of(inputs, wants_grad)) return nullptr;
+  if (!is_floating(out.array.dtype())) return nullptr;
 
-  out.entry = std::make_shared<Entry>(name, out.array);
-  out.entry->inputs.resize(inputs.size());
-  for (std::size_t i = 0; i < inputs.size(); ++i) {
-    if (const TensorState* in = state(inputs[i])) out.entry->inputs[i] = {in->entry, in->array.dtype()};
+  if (is_grad_enabled() && std::ranges::any_of(inputs, wants_grad)) {
+    out.entry = std::make_shared<Entry>(name, out.array);
+    out.entry->inputs.resize(inputs.size());
+    for (std::size_t i = 0; i < inputs.size(); ++i) {
+      if (const TensorState* in = state(inputs[i])) out.entry->inputs[i] = {in->entry, in->array.dtype()};
+    }
+    if (recording) recording->entries.push_back(out.entry);
   }
-  if (recording) recording->entries.push_back(out.entry);
+  if (Observer* observer = observing()) observer->made(name, result, inputs, out.entry.get());
   return out.entry.get();
 }
 
@@ -106,7 +112,7 @@ std::vector<Entry*> history(Entry& root) {
 bool has_one_owner(const Tensor& tensor) {
   const std::shared_ptr<TensorState>& state = Access::state(tensor);
   return state.use_count() == 1 && !state->entry && state->array.storage().use_count() == 1 &&
-         state->array.covers_storage();
+         state->array.covers_storage() && !state->array.storage()->is_exposed;
 }
 
 /// One backward pass.
@@ -136,13 +142,15 @@ class Walk {
   }
 
   /// Leaves the gradients of the targets in their steps.
-  void run() {
+  void run(bool is_loss) {
     plan();
+    if (Observer* observer = thread_state().observer) observer->walks(output_, is_loss);
     add(steps.front(), seed(options_.seed));
     for (Step& step : steps) {
       if (!step.grad.defined()) continue;
       Entry& entry = *step.entry;
       step.grad = step.grad.to(entry.grad_dtype);
+      if (Observer* observer = observing()) observer->reaches(entry, step.grad);
       if (leads_to_target(entry)) {
         const Tensor grad = step.target ? step.grad : std::move(step.grad);
         if (const std::shared_ptr<Refill> source = entry.refill) source->refill();
@@ -217,7 +225,8 @@ class Walk {
   const Tensor& output_;
   const GradOptions& options_;
   // Dtypes come from the tape, so the caller's autocast has no say while the walk lasts.
-  Scoped<ThreadState> modes_{thread_state(), {.grad_enabled = options_.create_graph}};
+  Scoped<ThreadState> modes_{
+      thread_state(), {.grad_enabled = options_.create_graph, .observer = thread_state().observer, .in_op = true}};
 };
 
 Tensor Backward::saved(std::size_t index) const {
@@ -233,7 +242,10 @@ bool Backward::needs(std::size_t input) const {
 }
 
 void Backward::give(std::size_t input, Tensor gradient) {
-  if (needs(input)) walk_.add(*walk_.find(entry_.inputs[input].entry.get()), std::move(gradient));
+  Walk::Step* step = walk_.find(entry_.inputs[input].entry.get());
+  if (!step || !step->needed) return;
+  if (Observer* observer = observing()) observer->gives(*step->entry, gradient);
+  walk_.add(*step, std::move(gradient));
 }
 
 }  // namespace detail
@@ -244,7 +256,7 @@ void detail::backward(const Tensor& output, const GradOptions& options,
                       const std::function<void(const Keeper&, Tensor)>& store) {
   Walk walk("backward", output, options);
   for (Walk::Step& step : walk.steps) step.target = !step.entry->keeper.expired();
-  walk.run();
+  walk.run(true);
 
   // Gradients are stored last, so a backward that throws changes none of them.
   for (Walk::Step& step : walk.steps) {
@@ -283,7 +295,7 @@ std::vector<Tensor> grad(const Tensor& output, const std::vector<Tensor>& inputs
       unused(i);
     }
   }
-  walk.run();
+  walk.run(false);
 
   std::vector<Tensor> grads(inputs.size());
   for (std::size_t i = 0; i < inputs.size(); ++i) {

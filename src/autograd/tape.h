@@ -94,6 +94,8 @@ struct Entry : std::enable_shared_from_this<Entry> {
   std::shared_ptr<Refill> refill;  // set while `saved` lacks its arrays
   std::function<void(Backward&)> backward;
   std::weak_ptr<TensorState> keeper;  // the tensor whose `grad` collects this entry's gradient, if any
+  std::shared_ptr<struct Site> site;  // where it was made, if that was observed
+  std::shared_ptr<Entry> next_dying;
 };
 
 /// What an entry's `backward` sees. `is_grad_enabled()` tells it whether it has to be differentiable itself.

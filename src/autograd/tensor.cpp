@@ -47,6 +47,21 @@ double Tensor::item() const {
 
 void Tensor::read(void* values, DType as) const { convert(array_of(*this), as).to_host(values, "to_vector"); }
 
+void Tensor::require_dtype(DType wanted) const {
+  const Array& array = array_of(*this, "data_ptr");
+  if (array.dtype() != wanted)
+    fail("data_ptr", "asked for ", wanted, ", but the tensor is ", array, ": convert it with to()");
+}
+
+void* Tensor::expose() const {
+  const Array& array = array_of(*this, "data_ptr");
+  refuse_in_recording("data_ptr", "a pointer for the host", "return the tensor, and read it after the call");
+  require_memory("data_ptr", array);
+  backend(array.device()).wait();
+  array.storage()->is_exposed = true;
+  return array.data();
+}
+
 bool Tensor::requires_grad() const { return state_of(*this, "requires_grad").entry != nullptr; }
 
 const Tensor& Tensor::requires_grad_(bool wanted) const {
@@ -114,6 +129,10 @@ void detail::convert_in_place(const Tensor& leaf, DType dtype, Device device) {
   if (leaf.dtype() == dtype && leaf.device() == device) return;
   if (state.entry && !state.entry->is_leaf()) {
     fail("to", "cannot convert in place the ", state.array, " that ", state.entry->name, " computed: it is not a leaf");
+  }
+  if (state.array.storage()->is_exposed) {
+    warn(text("to: the ", state.array, " becomes ", dtype, " on ", device,
+              " in new memory, which the host's pointer does not see"));
   }
   const Unrecorded at_once;
   ++state.array.storage()->revision;

@@ -85,6 +85,14 @@ class Tensor {
     }
   }
 
+  /// The address of the first element, on the tensor's device; see `strides`. T must be the dtype's C++ type, or void.
+  /// It is good until the last view goes, or a module converts the tensor. The tape does not notice writes through it.
+  template <class T = void>
+  T* data_ptr() const {
+    if constexpr (!std::is_void_v<T>) require_dtype(detail::native_dtype<std::remove_const_t<T>>());
+    return static_cast<T*>(expose());
+  }
+
   // Writes in place. They are not differentiable: where a gradient is wanted, they throw unless under `NoGrad`.
   const Tensor& operator+=(const Operand& other) const;
   const Tensor& operator-=(const Operand& other) const;
@@ -117,6 +125,8 @@ class Tensor {
  private:
   friend struct detail::Access;
   void read(void* values, DType as) const;
+  void require_dtype(DType wanted) const;
+  void* expose() const;
 
   std::shared_ptr<detail::TensorState> state_;
 };

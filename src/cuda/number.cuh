@@ -103,5 +103,8 @@ MANTISSA_SHARED Num<S> sigmoid(Num<S> x) {
 MANTISSA_SHARED Num<float> leading_power(Num<float> x) {
   return Num<float>::of(bit_cast<float>(bit_cast<std::uint32_t>(x.v) & 0x7f800000));
 }
+MANTISSA_SHARED Num<double> leading_power(Num<double> x) {
+  return bit_cast<double>(bit_cast<std::uint64_t>(x.v) & std::uint64_t{0x7ff} << 52);
+}
 
 }  // namespace mantissa::detail::cuda

@@ -18,7 +18,7 @@ constexpr int deepest_nesting = 16;
 constexpr std::size_t most_values_in_an_entry = 1'000'000;
 constexpr const char* metadata_key = "__metadata__";
 
-struct Place {
+struct Extent {
   std::string name;
   const StoredType* type;
   std::vector<std::uint64_t> sizes;
@@ -36,7 +36,7 @@ class Header final : public Json::json_sax_t {
     Json::sax_parse(json, this);
   }
 
-  std::vector<Place> places;
+  std::vector<Extent> places;
   io::Metadata metadata;
 
   bool null() override { return add(nullptr); }
@@ -133,12 +133,12 @@ class Header final : public Json::json_sax_t {
 };
 
 /// The tensors must tile the data exactly. So the file's size bounds all that will be allocated.
-void check_tiling(const InputFile& file, const std::vector<Place>& places, std::uint64_t available) {
-  std::vector<const Place*> sorted(places.size());
-  std::ranges::transform(places, sorted.begin(), [](const Place& place) { return &place; });
-  std::ranges::sort(sorted, {}, [](const Place* place) { return std::pair(place->begin, place->end); });
+void check_tiling(const InputFile& file, const std::vector<Extent>& places, std::uint64_t available) {
+  std::vector<const Extent*> sorted(places.size());
+  std::ranges::transform(places, sorted.begin(), [](const Extent& place) { return &place; });
+  std::ranges::sort(sorted, {}, [](const Extent* place) { return std::pair(place->begin, place->end); });
   std::uint64_t covered = 0;
-  for (const Place* place : sorted) {
+  for (const Extent* place : sorted) {
     if (place->begin != covered)
       file.refuse(describe(place->name), " starts at ", place->begin, ", but the one before it ends at ", covered);
     covered = place->end;
@@ -164,7 +164,7 @@ Safetensors read_safetensors(const InputFile& file, bool with_tensors) {
   Header header(file, file.text_at(8, length));
   check_tiling(file, header.places, file.size() - 8 - length);
   Safetensors result{{}, std::move(header.metadata)};
-  for (const Place& place : header.places) {
+  for (const Extent& place : header.places) {
     if (!with_tensors) break;
     result.tensors.set(place.name, wrap(read_elements(file, describe(place.name), 8 + length + place.begin, *place.type,
                                                       place.sizes)));

@@ -77,6 +77,8 @@ Tensor Module::operator()(const Tensor& x) const {
   const Policy* pinned = state_->policy.get();
   const bool in_fp64_mode = thread_state().default_dtype.has_value();
   const Scoped policy(thread_state().policy, pinned && !in_fp64_mode ? pinned : thread_state().policy);
+  Place place(state_.get(), true);
+  const Scoped here(thread_state().place, state_->owner.expired() ? thread_state().place : &place);
   return const_cast<Module&>(*this).forward(x);  // as with a Tensor, const protects only the handle
 }
 
@@ -192,11 +194,13 @@ Module& Module::adopt(const std::string& name, std::shared_ptr<Module> module, b
   if (replaces) {
     ++old->second->state_->revision;
     if (old->second->state_->as_child.lock() == old->second) old->second->state_->as_child.reset();
+    if (old->second->state_->owner.lock() == state_) old->second->state_->owner.reset();
     state_->replaced.push_back(std::exchange(old->second, module));
   } else {
     children.emplace_back(name, module);
   }
   module->state_->as_child = module;
+  if (module->state_->owner.expired()) static_cast<Label&>(*module->state_) = {name, state_};
   return *module;
 }
 

@@ -8,7 +8,7 @@
 
 namespace mantissa::detail {
 
-struct ModuleState {
+struct ModuleState : Label {
   StateDict parameters;
   StateDict buffers;
   std::vector<std::pair<std::string, std::shared_ptr<nn::Module>>> children;

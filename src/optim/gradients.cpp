@@ -28,6 +28,7 @@ Tensor detail::rescale_gradients(const char* op, const std::vector<Tensor>& para
 void detail::clip_to_norm(const std::vector<Tensor>& parameters, const Tensor& norm, double max_norm) {
   if (std::isnan(max_norm)) fail("clip_grad_norm", "the limit is NaN");
   if (max_norm <= 0 || !norm.defined()) return;
+  const Scoped modes(thread_state(), {.grad_enabled = false});
   rescale_gradients("clip_grad_norm", parameters, where(isfinite(norm) && norm > max_norm, max_norm / norm, 1.0));
 }
 

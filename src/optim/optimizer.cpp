@@ -5,6 +5,7 @@
 #include <charconv>
 
 #include "../autograd/creation.h"
+#include "../autograd/observer.h"
 #include "../autograd/ops.h"
 #include "../tensor/kernels.h"
 #include "../tensor/program/recorder.h"
@@ -122,6 +123,7 @@ void Optimizer::step() {
   refuse_in_recording(name_.c_str(), "an optimizer's own step", "use Precision::compile");
   backend(parameters_.front().device()).poll();
   OptimizerAccess::step_if(std::array{this}, {});
+  if (Observer* observer = thread_state().observer) observer->stepped({}, true);
 }
 
 Tensor Optimizer::prepare() {
@@ -149,7 +151,8 @@ std::int64_t Optimizer::step_count() const { return static_cast<std::int64_t>(st
 
 Tensor Optimizer::step(const std::function<Tensor()>& closure) {
   if (!closure) fail(name_, "got an empty closure");
-  const ThreadState caller{true, thread_state().default_dtype, thread_state().policy};
+  ThreadState caller = thread_state();
+  caller.grad_enabled = true;
   Tensor first;
   auto evaluate = [&] {
     const Scoped modes(thread_state(), caller);
@@ -167,7 +170,7 @@ Tensor Optimizer::step(const std::function<Tensor()>& closure) {
     step();
     return first;
   }
-  evaluating->step_with([&] {
+  const bool applied = evaluating->step_with([&] {
     const Tensor loss = evaluate();
     const Tensor norm = rescale_gradients(name_.c_str(), parameters_);
     if (!norm.defined()) fail(name_, "the loss depends on none of its parameters");
@@ -176,6 +179,7 @@ Tensor Optimizer::step(const std::function<Tensor()>& closure) {
     for (const Tensor& p : parameters_) result.compute_epsilon = std::max(result.compute_epsilon, finfo(p.dtype()).eps);
     return result;
   });
+  if (caller.observer && first.defined()) caller.observer->stepped(first.item(), applied);
   return first;
 }
 

@@ -25,7 +25,7 @@ Transaction::~Transaction() {
   state_.swap(original_state_);
   try {
     for (const Kept& kept : kept_) copy_into(array_of(kept.parameter), kept.original);
-  } catch (const Error&) {
+  } catch (const std::exception&) {
     return;  // a copy fails only on a device that is lost, and the error on its way out says so
   }
 }

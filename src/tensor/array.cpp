@@ -44,10 +44,30 @@ void Array::to_host(void* values, const char* op) const {
 }
 
 bool Array::has_repeats() const {
-  for (std::size_t i = 0; i < rank(); ++i) {
-    if (shape_[i] > 1 && strides_[i] == 0) return numel_ > 0;
+  for (std::size_t i = 0; i < rank() && !contiguous_; ++i) {
+    if (shape_[i] == 1) continue;
+    std::int64_t reach = 0;  // of the axes with shorter strides, which this one has to clear
+    for (std::size_t j = 0; j < rank(); ++j) {
+      if (std::pair(strides_[j], j) < std::pair(strides_[i], i)) reach += (shape_[j] - 1) * strides_[j];
+    }
+    if (strides_[i] <= reach) return true;
   }
   return false;
+}
+
+std::int64_t Array::span() const {
+  std::int64_t count = numel_ > 0 ? 1 : 0;
+  for (std::size_t i = 0; count > 0 && i < rank(); ++i) count += (shape_[i] - 1) * strides_[i];
+  return count;
+}
+
+bool Array::may_overlap(const Array& other) const {
+  if (storage_ == other.storage_) return true;
+  if (!storage_->is_exposed || !other.storage_->is_exposed) return false;
+  auto starts_before_end_of = [](const Array& a, const Array& b) {
+    return std::less<>()(a.data<char>(), b.data<char>() + b.span() * size_of(b.dtype()));
+  };
+  return starts_before_end_of(*this, other) && starts_before_end_of(other, *this);
 }
 
 bool Array::is_same_view(const Array& other) const {

@@ -13,7 +13,7 @@ namespace mantissa::detail {
 struct Storage {
   Storage(std::size_t size, Device where);
   /// Memory that is not its own, or none yet. It keeps `owner` alive.
-  Storage(void* memory, std::size_t size, Device where, std::shared_ptr<Storage> owner)
+  Storage(void* memory, std::size_t size, Device where, std::shared_ptr<const void> owner)
       : data(memory), bytes(size), device(where), owns(false), lender(std::move(owner)) {}
   ~Storage();
   Storage(const Storage&) = delete;
@@ -34,8 +34,9 @@ struct Storage {
   std::uint64_t revision = 0;  // counts the other changes that outdate a recorded program, such as a conversion
 
   bool owns = true;
-  std::shared_ptr<Storage> lender;
-  bool is_traced = false;  // it was made during a recording that still lasts, and has no memory
+  std::shared_ptr<const void> lender;
+  bool is_exposed = false;  // the host has a pointer to it, and may write at any time
+  bool is_traced = false;   // it was made during a recording that still lasts, and has no memory
 
   bool is_excluded = false;  // it stays wide among 16-bit weights, and no view of it takes part in promotion
 
@@ -82,6 +83,10 @@ class Array {
   /// Whether several elements share one address, as after `expanded`.
   bool has_repeats() const;
   bool is_same_view(const Array& other) const;
+  /// Whether the two may share memory. The host can wrap one block twice.
+  bool may_overlap(const Array& other) const;
+  /// The elements from the first to the last, and all between them.
+  std::int64_t span() const;
 
   // Views. They share the storage, and trust their arguments.
   Array view(const Shape& shape, const Shape& strides, std::int64_t extra_offset = 0) const;

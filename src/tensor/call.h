@@ -14,6 +14,7 @@
 namespace mantissa::detail {
 
 /// Each kind's operands and scalars are given with its op ids, below. `?` marks an operand that may be null.
+/// Those up to `rows` do nothing but write their results, in any floating dtype.
 enum class Kind : std::uint8_t {
   map,
   reduce,
@@ -203,6 +204,9 @@ Backend& cuda_backend(int index);
 
 /// Runs a call on the device of its operands, or records it, and bumps the versions of its outputs.
 void launch(const Call& call);
+
+/// What a call does, such as "cast" or "tanh_backward".
+std::string kernel_name(const Call& call);
 
 /// Fails if the array is a temporary of a recording, and so has no values.
 void require_memory(const char* op, const Array& array);

@@ -67,6 +67,9 @@ enum class Yields : std::uint8_t {
   ROW(gelu,        Gelu,         1,      real,    other,    "a",          -3,   3)   \
   ROW(gelu_tanh,   GeluTanh,     1,      real,    other,    "a",          -3,   3)   \
   ROW(logit_loss,  LogitLoss,    2,      real,    deny,     "ab a",       -3,   3)   \
+  ROW(spacing,     Spacing,      3,      real,    other,    "",           -3,   3)   \
+  ROW(snap,        Snap,         3,      real,    other,    "",           -3,   3)   \
+  ROW(limit,       Limit,        3,      real,    other,    "",           -3,   3)   \
   ROW(eq,          Equal,        2,      boolean, other,    "",           -3,   3)   \
   ROW(ne,          NotEqual,     2,      boolean, other,    "",           -3,   3)   \
   ROW(lt,          Less,         2,      boolean, other,    "",           -3,   3)   \

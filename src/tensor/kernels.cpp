@@ -95,7 +95,7 @@ Array transfer(const Array& array, Device device) {
 
 Array cast_weight(const Array& array, DType dtype) {
   Storage& storage = *array.storage();
-  if (!storage.is_weight || array.numel() == 0) return convert(array, dtype);
+  if (!storage.is_weight || storage.is_exposed || array.numel() == 0) return convert(array, dtype);
 
   const Array whole = array.covers_storage() ? array : Array(array.storage(), array.dtype());
   if (recorder()) return array.rebased(convert(whole, dtype).storage(), dtype);  // a pass drops the repeats

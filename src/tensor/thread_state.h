@@ -8,6 +8,8 @@
 
 namespace mantissa::detail {
 
+class Observer;
+class Place;
 class Policy;
 struct PendingStatistics;
 struct Recording;
@@ -18,6 +20,9 @@ struct ThreadState {
   const Policy* policy = nullptr;
   Recording* recording = nullptr;           // set inside `recompute`
   PendingStatistics* statistics = nullptr;  // set inside a training step
+  Place* place = nullptr;                   // the innermost module or named scope
+  Observer* observer = nullptr;
+  bool in_op = false;  // ops that run now are parts of another, or of backward
 };
 
 inline ThreadState& thread_state() {

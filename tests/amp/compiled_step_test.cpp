@@ -1,23 +1,7 @@
-#include <atomic>
 #include <random>
 
+#include "support/allocations.h"
 #include "support/testing.h"
-
-#if defined(__GLIBC__) && !defined(MANTISSA_EXACT_BUFFERS)
-constexpr bool counts_allocations = true;
-static std::atomic<int64_t> allocations{0};
-// NOLINTBEGIN(bugprone-reserved-identifier): glibc's own names for what these replace
-extern "C" void* __libc_malloc(std::size_t);
-extern "C" void* __libc_memalign(std::size_t, std::size_t);
-// NOLINTEND(bugprone-reserved-identifier)
-extern "C" void* malloc(std::size_t size) noexcept { return ++allocations, __libc_malloc(size); }
-extern "C" void* aligned_alloc(std::size_t alignment, std::size_t size) noexcept {
-  return ++allocations, __libc_memalign(alignment, size);
-}
-#else
-constexpr bool counts_allocations = false;
-static int64_t allocations = 0;
-#endif
 
 namespace {
 

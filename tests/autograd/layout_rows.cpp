@@ -40,7 +40,7 @@ void add_views(std::vector<OpRow>& table) {
       {BAD(slice(ones({}), 0, 0), "0-d")});
   add("select", OP(select(x[0], 1, -2)), AT(Shape({S(0), S(2)}), x[0]({i[0], S(1) - 2, i[1]})),
       {BAD(ones({2})[2], "index 2", "size 2"), BAD(ones({2})[-3], "index -3")});
-  add("split", OP(split(x[0], 2, 1)[1]),
+  add("split", OP(split(x[0], 2, 1).at(1)),
       AT(with(x[0].shape, 1, std::min<int64_t>(2, S(1) - 2)), x[0](with(i, 1, 2 + i[1]))),
       {BAD(split(ones({3}), 0), "positive"), BAD(split(ones({3}), {1, 1}), "add up to 2"),
        BAD(split(ones({3}), {2, 2}), "size 2")});

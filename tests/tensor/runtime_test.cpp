@@ -22,7 +22,7 @@ TEST_CASE("memory: impossible sizes are errors") {
   CHECK_ERROR(zeros({-1}), "zeros", "[-1]", "negative");
   CHECK_ERROR(zeros({int64_t{1} << 40, int64_t{1} << 40}), "zeros", "too many");
   CHECK_ERROR(zeros(std::vector<int64_t>(13, 1)), "at most 12 axes");
-#ifndef MANTISSA_EXACT_BUFFERS  // the sanitizer's allocator ends the program instead
+#ifndef MANTISSA_SANITIZED  // the sanitizer's allocator ends the program instead
   CHECK_ERROR(zeros({int64_t{1} << 50}), "out of memory");
 #endif
 }

@@ -21,7 +21,7 @@ constexpr std::size_t line = 64;
 constexpr std::size_t huge_page = 2 * MiB;
 
 // AddressSanitizer can only see overruns and stale pointers if every buffer has an allocation of its own exact size.
-#ifdef MANTISSA_EXACT_BUFFERS
+#ifdef MANTISSA_SANITIZED
 constexpr bool exact = true;
 #else
 constexpr bool exact = false;

@@ -20,6 +20,7 @@ struct Buffer {
   std::uint64_t revision = 0;  // of the original
   std::int64_t offset = 0;
   Shape shape = {};  // for the listing
+  bool is_exposed = false;
 };
 
 /// An operand. An absent one has no view.

@@ -9,30 +9,12 @@ namespace mantissa::detail {
 namespace {
 
 std::string name_of(const Instruction& instruction) {
-  const Call& call = instruction.call;
-  auto one_of = [&](std::initializer_list<const char*> names) { return std::string(names.begin()[call.op]); };
-  switch (call.kind) {
-    case Kind::map: {
-      const Array& from = instruction.in[0].view;
-      if (static_cast<MapOp>(call.op) != MapOp::copy) return text(call.name, call.variant > 0 ? "_backward" : "");
-      return !from.defined() ? "fill" : from.dtype() == instruction.out[0].view.dtype() ? "copy" : "cast";
-    }
-    case Kind::reduce: return one_of({call.scalars[0] == 1 ? "sum" : "mean", "max", "min", "argmax", "argmin"});
-    case Kind::matmul: return one_of({"matmul", "matmul_tf32", "matmul_fp8"});
-    case Kind::convolve: return one_of({"conv2d_backward_input", "conv2d_backward_weight", "conv2d"});
-    case Kind::pool: return call.name + one_of({"", "", "_backward"});
-    case Kind::normalize: return text(call.name, call.variant == 1 ? "_backward" : "");
-    case Kind::attend: return one_of({"attention", "attention_backward"});
-    case Kind::rows:
-      return one_of({"softmax", "log_softmax", "softmax_backward", "log_softmax_backward", "cross_entropy",
-                     "cross_entropy_backward", "cumsum"});
-    case Kind::index: return one_of({"gather", "scatter_add"});
-    case Kind::random: return one_of({"rand", "randn", "randint", "dropout_mask"});
-    case Kind::update: return one_of({"sgd", "adam", "adamw", "assign"});
-    case Kind::rescale: return instruction.in[0].view.defined() ? "rescale_gradients" : "gradient_norm";
-    case Kind::require: return "require";
-    default: return call.name;
-  }
+  auto first = [](const std::vector<Value>& list) { return list.empty() ? nullptr : if_defined(list[0].view); };
+  const Array* operands[] = {first(instruction.out), first(instruction.in)};
+  Call call = instruction.call;
+  call.out = {operands, 1};
+  call.in = {operands + 1, 1};
+  return kernel_name(call);
 }
 
 }  // namespace

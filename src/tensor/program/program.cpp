@@ -4,6 +4,7 @@
 
 #include "../kernels.h"
 #include "../message.h"
+#include "../tap.h"
 
 namespace mantissa::detail {
 
@@ -94,13 +95,13 @@ void Program::run(std::span<const Array* const> inputs, const Array& workspace) 
 // The first run makes handles and plans, which cannot be made while a graph is being captured.
 void Program::run_calls() {
   Backend& device = backend(code_.device);
-  if (code_.device.is_cuda() && is_warm_) {
+  if (code_.device.is_cuda() && is_warm_ && !Tap::active()) {
     const std::thread::id thread = std::this_thread::get_id();  // kernels report their errors to it
     if (!graph_ || graph_thread_ != thread) graph_ = device.capture(launches_);
     graph_thread_ = thread;
     return graph_();
   }
-  for (const Call* call : launches_) device.run(*call);
+  for (const Call* call : launches_) Tap::pass(*call, device);
   is_warm_ = true;
 }
 

@@ -19,11 +19,9 @@ void Recorder::use_device(const char* op, Device device) {
 
 Array Recorder::input(const Array& given) {
   use_device("compile", given.device());
-  std::int64_t span = given.numel() > 0 ? 1 : 0;
-  for (std::size_t i = 0; span > 0 && i < given.rank(); ++i) span += (given.shape()[i] - 1) * given.strides()[i];
   // The argument may start anywhere in its storage, and elsewhere the next time, so it is seen as one of its own.
   const auto storage =
-      std::make_shared<Storage>(given.data(), span * size_of(given.dtype()), given.device(), given.storage());
+      std::make_shared<Storage>(given.data(), given.span() * size_of(given.dtype()), given.device(), given.storage());
   storage->is_excluded = given.storage()->is_excluded;
   Array array = Array(storage, given.dtype()).view(given.shape(), given.strides());
   code_.buffers[value_of(array).buffer].home = Home::input;
@@ -45,6 +43,7 @@ Value Recorder::value_of(const Array& array) {
                              std::make_shared<Storage>(nullptr, storage->bytes, storage->device, nullptr), storage});
   }
   Buffer& buffer = code_.buffers[found->second];
+  buffer.is_exposed = storage->is_exposed;
   if (is_new || storage->is_traced) buffer.shape = array.shape();
   return {array.rebased(buffer.stand_in, array.dtype()), found->second};
 }

@@ -31,7 +31,8 @@ bool can_fail(const Call& call) {
 
 bool may_overlap(const Code& code, std::size_t a, std::size_t b) {
   const auto [first, second] = std::minmax(code.buffers[a].home, code.buffers[b].home);
-  return a == b || (second == Home::input && first != Home::workspace);
+  return a == b || (second == Home::input && first != Home::workspace) ||
+         (code.buffers[a].is_exposed && code.buffers[b].is_exposed);
 }
 
 void drop_repeats(Code& code) {
@@ -68,7 +69,8 @@ void drop_repeats(Code& code) {
     const Home home = code.buffers[from.buffer].home;
     if (from.view.dtype() == to.view.dtype() && from.view.covers_storage() && from.view.numel() == to.view.numel() &&
         (source.writes == 0 || source.last_write < i) &&
-        (home == Home::workspace || (home == Home::outside && !writes_input))) {
+        (home == Home::workspace ||
+         (home == Home::outside && !writes_input && !code.buffers[from.buffer].is_exposed))) {
       stands_for[to.buffer] = from.buffer;
       continue;
     }

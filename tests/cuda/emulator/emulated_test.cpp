@@ -61,7 +61,7 @@ TEST_CASE("emulated: a compiled step is one graph, captured once, and never wait
 
 TEST_CASE("emulated: the rules of capture are enforced") {
   const Tensor older = ones({1}, {}, Device::cuda());
-  cudaStream_t stream = nullptr;
+  static cudaStream_t stream = nullptr;  // the emulator never frees one
   cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking);
   auto survives = [&](const std::function<void()>& action) {
     cudaGraph_t graph = nullptr;

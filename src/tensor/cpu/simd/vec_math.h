@@ -72,6 +72,9 @@ MANTISSA_SHARED Vec<S> floor(Vec<S> x) {
 
 /// The magnitude with its mantissa cleared: the power of two at or below a normal x.
 MANTISSA_SHARED Vec<float> leading_power(Vec<float> x) { return Native<float>(Native<std::int32_t>(x.v) & 0x7f800000); }
+MANTISSA_SHARED Vec<double> leading_power(Vec<double> x) {
+  return Native<double>(Native<int64_t>(x.v) & int64_t{0x7ff} << 52);
+}
 
 template <class S>
 MANTISSA_SHARED Vec<S> sqrt(Vec<S> x) {

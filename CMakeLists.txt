@@ -1,0 +1,20 @@
+# For add_subdirectory and FetchContent. The Makefile knows the sources and the flags, and this only calls it.
+cmake_minimum_required(VERSION 3.19)
+project(mantissa LANGUAGES CXX)
+
+set(MANTISSA_OPTIONS "" CACHE STRING "Variables for Mantissa's Makefile, such as CUDA=1;MPI=1")
+find_program(MANTISSA_MAKE NAMES gmake make REQUIRED)
+
+# make runs among links to the sources, so it sees no path with a space in it, and writes nothing beside them.
+set(work "${CMAKE_CURRENT_BINARY_DIR}/make")
+file(MAKE_DIRECTORY "${work}")
+foreach(part Makefile src tools)
+  file(CREATE_LINK "${CMAKE_CURRENT_SOURCE_DIR}/${part}" "${work}/${part}" SYMBOLIC)
+endforeach()
+set(make "${CMAKE_COMMAND}" -E env --unset=MAKEFLAGS --unset=MAKELEVEL "${MANTISSA_MAKE}" -C "${work}" BUILD=build
+    "CXX=${CMAKE_CXX_COMPILER}" "CXXFLAGS=${CMAKE_CXX_FLAGS}" ${MANTISSA_OPTIONS})
+
+execute_process(COMMAND ${make} build/mantissa.pc OUTPUT_QUIET COMMAND_ERROR_IS_FATAL ANY)
+include("${work}/build/mantissa-config.cmake")
+add_custom_target(mantissa_library ALL COMMAND ${make} BYPRODUCTS "${work}/build/libmantissa.a" USES_TERMINAL VERBATIM)
+add_dependencies(mantissa::mantissa mantissa_library)

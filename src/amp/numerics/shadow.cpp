@@ -1,0 +1,111 @@
+#include "shadow.h"
+
+#include <algorithm>
+
+#include "../../optim/narrow_weights.h"
+#include "../../tensor/kernels.h"
+#include "tally.h"
+
+namespace mantissa::detail {
+namespace {
+
+/// A copy of up to 8192 evenly spaced values. An odd step does not keep to some columns of a matrix.
+Array sample_of(const Array& array) {
+  const std::int64_t step = (array.numel() / 8192 + 1) | 1;
+  return clone(doubles_on_host(array.reshaped({array.numel()}).sliced(0, 0, ceil_div(array.numel(), step), step)));
+}
+
+}  // namespace
+
+Array Shadow::unrounded(const Array& array) const {
+  for (const auto& [narrow, wide] : wide_) {
+    if (narrow.lock() == array.storage()) return array.rebased(wide, DType::f32);
+  }
+  return array;
+}
+
+std::optional<double> Shadow::update_lost(std::size_t parameter) const {
+  const auto [wanted, made] = updates_[parameter];
+  return wanted > 0 ? std::optional(std::clamp(1 - made / wanted, 0.0, 1.0)) : std::nullopt;
+}
+
+void Shadow::intercept(const Call& call, Backend& device) {
+  const bool is_observed = thread_state().observer != nullptr;
+  const Scoped modes(thread_state(), {.grad_enabled = false});
+  const bool in_place = call.kind == Kind::map && call.in[0] && call.in[0]->storage() == call.out[0]->storage();
+  std::vector<Trial> trials;
+  if (in_place || call.kind == Kind::update) {
+    for (std::size_t first = 0; first < call.out.size(); first += update_outputs) try_update(call, first, trials);
+  } else if (is_observed && call.kind <= Kind::rows) {
+    run_wide(call);
+  }
+  pass(call, device);
+
+  for (const auto& [parameter, before, exact] : trials) {
+    const Array after = precise_sample(parameter);
+    for (std::int64_t i = 0; i < after.numel(); ++i) {
+      const double wanted = exact.data<double>()[i] - before.data<double>()[i];
+      const double made = after.data<double>()[i] - before.data<double>()[i];
+      if (!std::isfinite(wanted * made)) continue;
+      updates_[parameter].wanted += wanted * wanted;
+      updates_[parameter].made += wanted * made;
+    }
+  }
+}
+
+void Shadow::run_wide(const Call& call) {
+  auto is_rounded = [](const Array* out) {
+    return out && is_floating(out->dtype()) && size_of(out->dtype()) < 4 &&
+           static_cast<std::size_t>(out->bytes()) == out->storage()->bytes;
+  };
+  if (std::ranges::none_of(call.out, is_rounded)) return;
+  std::vector<Array> copies(call.out.size());
+  std::vector<const Array*> out(call.out.size());
+  for (std::size_t i = 0; i < out.size(); ++i) {
+    if (!call.out[i]) continue;
+    const Array& real = *call.out[i];
+    const DType dtype = is_rounded(&real) ? DType::f32 : real.dtype();
+    const Array room({static_cast<std::int64_t>(real.storage()->bytes) / size_of(real.dtype())}, dtype, real.device());
+    out[i] = &(copies[i] = real.rebased(room.storage(), dtype));
+    if (is_rounded(&real)) wide_.emplace_back(real.storage(), room.storage());
+  }
+  Call wide = call;
+  wide.out = out;
+  launch(wide);
+}
+
+Array Shadow::precise_sample(std::size_t parameter) const {
+  return sample_of(array_of(precise_value(parameters_.begin()[static_cast<std::ptrdiff_t>(parameter)].second)));
+}
+
+/// Runs the same update in f64, if it is that of one of our parameters.
+void Shadow::try_update(const Call& call, std::size_t first_out, std::vector<Trial>& trials) const {
+  const Array& weight = *call.out[first_out];
+  const auto found =
+      std::ranges::find_if(parameters_, [&](const auto& named) { return array_of(named.second).is_same_view(weight); });
+  if (found == parameters_.end()) return;
+  const std::size_t parameter = found - parameters_.begin();
+  const Array before = precise_sample(parameter);
+  const Array exact = clone(before);
+
+  if (call.kind == Kind::map) {
+    const Array other = call.in[1] ? sample_of(call.in[1]->expanded(weight.shape())) : Array();
+    map_into(exact, static_cast<MapOp>(call.op), 0, DType::f64, {{&before, if_defined(other)}, call.scalars});
+  } else {
+    auto sample = [](const Array* array) { return array ? sample_of(*array) : Array(); };
+    const Array state[] = {sample(call.out[first_out + 2]), sample(call.out[first_out + 3]),
+                           sample(call.out[first_out + 4])};
+    const Array given[] = {sample(call.in[0]), call.in[1] ? transfer(*call.in[1], Device::cpu()) : Array(),
+                           sample(call.in[2 + first_out / update_outputs])};
+    const std::vector<const Array*> out{&exact, nullptr, if_defined(state[0]), if_defined(state[1]),
+                                        if_defined(state[2])};
+    const std::vector in{if_defined(given[0]), if_defined(given[1]), &given[2]};
+    Call trial = call;
+    trial.out = out;
+    trial.in = in;
+    launch(trial);
+  }
+  trials.push_back({parameter, before, exact});
+}
+
+}  // namespace mantissa::detail

@@ -1,0 +1,44 @@
+// What the numerics tools hear of a thread's ops and gradients. An observer only looks.
+#pragma once
+
+#include "place.h"
+#include "quantizer.h"
+
+namespace mantissa::detail {
+
+class Observer {
+ public:
+  /// An op with an OpScope starts, on inputs that are not cast yet, and ends. Its result is the last that it `made`.
+  virtual void begins(std::string site, std::span<Tensor* const> inputs) = 0;
+  virtual void ends(DType dtype) = 0;
+  /// Whatever goes through `record`. The entry is null if no gradient flows there.
+  virtual void made(const char* name, const Tensor& result, std::span<const Tensor* const> inputs, Entry* entry) = 0;
+  virtual void saved(const Entry& /*entry*/, const Tensor& /*value*/) {}
+  /// An operand of a product is rounded to a format. `scaled` holds its values as the format will see them.
+  virtual void quantizes(Role role, const Array& scaled, const std::string& format, const FloatInfo& limits) = 0;
+
+  /// An entry's gradient is complete, and unless the entry is a leaf its backward runs next.
+  virtual void reaches(const Entry& entry, const Tensor& gradient) = 0;
+  /// That backward hands a gradient on, which is still to be summed and rounded to `to.grad_dtype`.
+  virtual void gives(const Entry& /*to*/, const Tensor& /*gradient*/) {}
+
+  // These are told even while the observer is not looking.
+  virtual void scales(const Tensor& /*loss*/, const Tensor& /*scale*/, bool /*is_dynamic*/) {}
+  /// `is_loss` tells `backward` from `grad`.
+  virtual void walks(const Tensor& /*output*/, bool /*is_loss*/) {}
+  /// A training step has ended. With no loss, that of the latest `backward` counts.
+  virtual void stepped(std::optional<double> /*loss*/, bool /*applied*/) {}
+
+  bool is_looking = true;
+
+ protected:
+  ~Observer() = default;
+};
+
+/// This thread's observer, if it is looking.
+inline Observer* observing() {
+  Observer* observer = thread_state().observer;
+  return observer && observer->is_looking ? observer : nullptr;
+}
+
+}  // namespace mantissa::detail

@@ -1,0 +1,108 @@
+#include "profile.h"
+
+#include <algorithm>
+#include <chrono>
+#include <map>
+#include <ostream>
+
+#include "message.h"
+#include "table.h"
+#include "tap.h"
+
+namespace mantissa {
+
+using namespace detail;
+
+namespace {
+
+double flops_of(const Call& call) {
+  auto count = [](const Array* array) { return static_cast<double>(array->numel()); };
+  if (call.kind == Kind::matmul) return 2 * count(call.out[0]) * static_cast<double>(call.in[0]->shape()[2]);
+  if (call.kind == Kind::convolve) {
+    const Shape& filters = call.operand(ConvolveOp::w).shape();
+    return 2 * count(&call.operand(ConvolveOp::y)) * static_cast<double>(product(filters, 1, 4));
+  }
+  if (call.kind != Kind::attend) return 0;
+  const Shape& q = call.in[0]->shape();
+  const Shape& v = call.in[2]->shape();
+  const std::int64_t seen = std::min(q[-2], v[-2]);
+  const std::int64_t pairs = q[-2] * v[-2] - (call.scalars[2] != 0 ? seen * v[-2] - seen * (seen + 1) / 2 : 0);
+  const bool is_forward = static_cast<AttendOp>(call.op) == AttendOp::forward;  // backward makes the scores again
+  return 2.0 * static_cast<double>(product(q, 0, q.size() - 2) * pairs) *
+         static_cast<double>(is_forward ? q[-1] + v[-1] : 3 * q[-1] + 2 * v[-1]);
+}
+
+double bytes_of(const Operands& operands) {
+  double total = 0;
+  for (const Array* array : operands) {
+    if (!array || !array->storage()->data) continue;
+    total += static_cast<double>(std::min<std::size_t>(array->bytes(), array->storage()->bytes));
+  }
+  return total;
+}
+
+std::string size_of_call(const Call& call) {
+  if (call.kind == Kind::update || call.kind == Kind::rescale) return "all parameters";
+  if (call.kind == Kind::matmul) {
+    const Shape& out = call.out[0]->shape();
+    return text(call.in[0]->dtype(), " ", out[0] > 1 ? text(out[0], " of ") : "", out[1], " x ", call.in[0]->shape()[2],
+                " x ", out[2]);
+  }
+  if (call.kind == Kind::convolve)
+    return text(call.operand(ConvolveOp::x), " by ", call.operand(ConvolveOp::w).shape());
+  return text(*(call.in[0] && call.kind != Kind::map ? call.in[0] : call.out[0]));
+}
+
+}  // namespace
+
+class Profile::Timer final : public Tap {
+ public:
+  std::map<std::pair<std::string, std::string>, ProfileRow> rows;
+
+ private:
+  void intercept(const Call& call, Backend& device) override {
+    device.wait();
+    const auto start = std::chrono::steady_clock::now();
+    pass(call, device);
+    device.wait();
+    const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
+
+    std::string name = kernel_name(call);
+    for (const Call* next = call.then; next; next = next->then) name += " + " + kernel_name(*next);
+    const std::string size = size_of_call(call);
+    ProfileRow& row = rows.try_emplace({name, size}, ProfileRow{name, size}).first->second;
+    ++row.calls;
+    row.seconds += time.count();
+    row.flops += flops_of(call);
+    for (const Call* each = &call; each; each = each->then) row.bytes += bytes_of(each->in) + bytes_of(each->out);
+  }
+};
+
+Profile::Profile() : timer_(std::make_unique<Timer>()) {}
+Profile::~Profile() = default;
+
+std::vector<ProfileRow> Profile::rows() const {
+  std::vector<ProfileRow> rows;
+  for (const auto& [key, row] : timer_->rows) rows.push_back(row);
+  std::ranges::sort(rows, std::greater(), &ProfileRow::seconds);
+  return rows;
+}
+
+std::string to_string(const Profile& profile) {
+  const std::vector<ProfileRow> rows = profile.rows();
+  double total = 0;
+  for (const ProfileRow& row : rows) total += row.seconds;
+  Table table{{{"kernel", "size", "calls", "ms", "share", "GFLOP/s", "MB", "GB/s"}}, 2};
+  for (const ProfileRow& row : rows) {
+    table.rows.push_back({row.name, row.size, text(row.calls), printed("%.3f", row.seconds * 1e3),
+                          printed("%.1f%%", 100 * row.seconds / total),
+                          row.flops > 0 ? printed("%.1f", row.flops / row.seconds / 1e9) : "",
+                          printed("%.1f", row.bytes / 1e6), printed("%.1f", row.bytes / row.seconds / 1e9)});
+  }
+  table.rows.push_back({"all", "", "", printed("%.3f", total * 1e3)});
+  return to_string(table);
+}
+
+std::ostream& operator<<(std::ostream& out, const Profile& profile) { return out << to_string(profile); }
+
+}  // namespace mantissa

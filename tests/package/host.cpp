@@ -1,0 +1,5 @@
+#include <cstdio>
+
+double train();
+
+int main() { std::printf("slope %.2f\n", train()); }

@@ -1,0 +1,14 @@
+#include "allocations.h"
+
+#if defined(__GLIBC__) && !defined(MANTISSA_SANITIZED)
+// NOLINTBEGIN(bugprone-reserved-identifier): glibc's own names for what these replace
+extern "C" void* __libc_malloc(std::size_t);
+extern "C" void* __libc_memalign(std::size_t, std::size_t);
+// NOLINTEND(bugprone-reserved-identifier)
+extern "C" void* malloc(std::size_t size) noexcept {
+  return ++allocations == failing_allocation ? nullptr : __libc_malloc(size);
+}
+extern "C" void* aligned_alloc(std::size_t alignment, std::size_t size) noexcept {
+  return ++allocations == failing_allocation ? nullptr : __libc_memalign(alignment, size);
+}
+#endif
