@@ -263,8 +263,8 @@ BENCH_UNIT := $(call units,$(wildcard bench/*.cpp))
 $(BUILD)/bench: $(call objects,$(BENCH_UNIT)) $(LIBRARY)
 	$(link)
 
-bench: $(BUILD)/bench
-	@python3 bench/run.py --bench $< --peers $(PEERS) $(BENCH)
+bench: all $(BUILD)/bench
+	@CXX='$(CXX)' python3 -B bench/run.py --build $(BUILD) --peers $(PEERS) $(BENCH)
 
 $(BUILD)/lbfgs-problems.so: LIBS += -shared
 $(BUILD)/lbfgs-problems.so: $(BUILD)/obj/bench/lbfgs/problems.o $(LIBRARY)
@@ -281,7 +281,7 @@ peers:
 CLANG_FORMAT ?= clang-format
 CLANG_TIDY ?= clang-tidy
 CXX_FILES = $(shell find src tests samples bench -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
-PROGRAMS := $(wildcard samples/*.cpp bench/lbfgs/*.cpp tests/fuzz/*.cpp tests/peers/*.cpp tests/package/*.cpp) \
+PROGRAMS := $(wildcard samples/*.cpp bench/lbfgs/*.cpp bench/programs/small.cpp tests/fuzz/*.cpp tests/peers/*.cpp tests/package/*.cpp) \
   tests/dist/ranks.cpp
 TIDY_STAMPS := $(patsubst %,$(BUILD)/tidy/%.ok,$(sort $(SIMD_UNIT) $(UNITS) $(TEST_UNITS) $(SUPPORT_UNIT) $(BENCH_UNIT) \
   $(PROGRAMS) src/cuda/absent.cpp $(if $(MPI_COMMAND),src/dist/mpi.cpp)))

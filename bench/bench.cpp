@@ -1,4 +1,5 @@
-// Times one workload, and prints a line of JSON. bench/run.py calls it in turn with the peers.
+// Times one workload, and prints a line of JSON. With `--seconds -`, each line of the input asks for one round of so
+// many seconds, which is how bench/run.py takes turns with the peers.
 //
 //     bench mlp bf16 --size batch=200 --size width=768
 #include <mantissa.h>
@@ -7,6 +8,7 @@
 #include <chrono>
 #include <cstdio>
 #include <fstream>
+#include <iostream>
 #include <map>
 
 #include "peak.h"
@@ -23,14 +25,16 @@ struct Setting {
   Sizes sizes;
   Device device;
   bool compiled = false;
+  std::optional<amp::Watch>* watch = nullptr;
+  std::int64_t watch_every = 0;
 };
 
-/// The most memory that this process has had resident, where the system says.
-double peak_megabytes() {
+/// The memory that this process has resident, where the system says: "VmRSS:" now, and "VmHWM:" at most.
+double megabytes(const std::string& key) {
   std::ifstream status("/proc/self/status");
   double kibibytes = 0;
   for (std::string word; status >> word;) {
-    if (word == "VmHWM:") status >> kibibytes;
+    if (word == key) status >> kibibytes;
   }
   return kibibytes * 1024 / 1e6;
 }
@@ -38,8 +42,6 @@ double peak_megabytes() {
 /// A GPU is waited for after each step, here and in the peers.
 double median_ms(const Step& step, Device device, double seconds) {
   using Clock = std::chrono::steady_clock;
-  for (int i = 0; i < 3; ++i) step();
-  synchronize(device);
   std::vector<double> times;
   const auto end = Clock::now() + std::chrono::duration<double>(seconds);
   while (Clock::now() < end || times.size() < 3) {
@@ -53,23 +55,23 @@ double median_ms(const Step& step, Device device, double seconds) {
 }
 
 Step gemm(const Setting& setting) {
-  const auto& [mode, sizes, device, compiled] = setting;
   const std::map<std::string, DType> dtypes = {
       {"fp64", DType::f64}, {"fp32", DType::f32}, {"bf16", DType::bf16}, {"fp16", DType::f16}};
-  const std::int64_t n = sizes.at("n");
-  const Tensor a = randn({n, n}, dtypes.at(mode), device);
-  const Tensor b = randn({n, n}, dtypes.at(mode), device);
+  const std::int64_t n = setting.sizes.at("n");
+  const Tensor a = randn({n, n}, dtypes.at(setting.mode), setting.device);
+  const Tensor b = randn({n, n}, dtypes.at(setting.mode), setting.device);
   return [a, b] { matmul(a, b); };
 }
 
 Step training(nn::Sequential model, const Tensor& inputs, std::int64_t labels, const Setting& setting) {
-  const auto& [mode, sizes, device, compiled] = setting;
+  const auto& [mode, sizes, device, compiled, watch, watch_every] = setting;
   model.to(device);
   amp::Precision precision(mode);
   precision.setup(model);
   const auto adam = std::make_shared<optim::AdamW>(model.parameters(), optim::AdamWOptions{.lr = 1e-4});
   const Tensor x = inputs.to(device);
   const Tensor y = randint(0, sizes.at("classes"), {labels}, DType::i64, device);
+  if (watch_every > 0) watch->emplace(model, amp::WatchOptions{watch_every});
   if (compiled) {
     auto loss = [model](const Tensor& in, const Tensor& target) { return cross_entropy(model(in), target); };
     return [adam, x, y, step = precision.compile(*adam, loss)] { step(x, y); };
@@ -79,7 +81,7 @@ Step training(nn::Sequential model, const Tensor& inputs, std::int64_t labels, c
 
 template <class Activation>
 Step perceptron(const Setting& setting) {
-  const auto& [mode, sizes, device, compiled] = setting;
+  const Sizes& sizes = setting.sizes;
   const std::int64_t width = sizes.at("width");
   const nn::Sequential model(nn::Linear(sizes.at("inputs"), width), Activation(), nn::Linear(width, width),
                              Activation(), nn::Linear(width, sizes.at("classes")));
@@ -87,7 +89,7 @@ Step perceptron(const Setting& setting) {
 }
 
 Step cnn(const Setting& setting) {
-  const auto& [mode, sizes, device, compiled] = setting;
+  const Sizes& sizes = setting.sizes;
   const std::int64_t c = sizes.at("channels");
   const std::int64_t side = sizes.at("side");
   const nn::Sequential model(nn::Conv2d(1, c, 3, {.padding = 1}), nn::ReLU(), nn::MaxPool2d(2),
@@ -127,7 +129,7 @@ struct Embed : nn::Module {
 Tensor merge_batch(const Tensor& x) { return flatten(x, 0, 1); }
 
 Step gpt(const Setting& setting) {
-  const auto& [mode, sizes, device, compiled] = setting;
+  const Sizes& sizes = setting.sizes;
   nn::Sequential model{Embed(sizes)};
   for (std::int64_t i = 0; i < sizes.at("layers"); ++i) model.push_back(Block(sizes));
   model.push_back(nn::Sequential(nn::LayerNorm(sizes.at("width")), nn::Linear(sizes.at("width"), sizes.at("classes")),
@@ -136,7 +138,23 @@ Step gpt(const Setting& setting) {
   return training(model, tokens, tokens.numel(), setting);
 }
 
-/// One op on one number, forward and backward.
+/// The tiny step, on batches of every size from 1 to 100 in no order.
+Step churn(const Setting& setting) {
+  const nn::Sequential model(nn::Linear(2, 16), nn::Tanh(), nn::Linear(16, 16), nn::Tanh(), nn::Linear(16, 2));
+  const auto adam = std::make_shared<optim::AdamW>(model.parameters());
+  amp::Precision precision(setting.mode);
+  auto loss = [model](const Tensor& x, const Tensor& y) { return cross_entropy(model(x), y); };
+  return [=, compiled = precision.compile(*adam, loss)]() mutable {
+    for (std::int64_t i = 0; i < setting.sizes.at("steps"); ++i) {
+      const auto batch = static_cast<std::int64_t>(randint(1, 101, {}).item());
+      const Tensor x = randn({batch, 2});
+      const Tensor y = randint(0, 2, {batch});
+      setting.compiled ? compiled(x, y) : precision.step(*adam, [&] { return loss(x, y); });
+    }
+  };
+}
+
+/// A chain of ops on one number, forward and backward.
 Step scalar(const Setting& setting) {
   const Tensor x = parameter(full({}, 0.5, {}, setting.device));
   return [x, length = setting.sizes.at("length")] {
@@ -156,51 +174,59 @@ int run(const std::vector<std::string>& args) {
   std::map<std::string, Workload> workloads = {
       {"gemm", {gemm, {{"n", 1024}}}},
       {"scalar", {scalar, {{"length", 1000}}}},
+      {"churn", {churn, {{"steps", 3334}}}},
       {"tiny", {perceptron<nn::Tanh>, {{"batch", 32}, {"inputs", 2}, {"width", 16}, {"classes", 2}}}},
       {"mlp", {perceptron<nn::ReLU>, {{"batch", 256}, {"inputs", 784}, {"width", 1024}, {"classes", 10}}}},
       {"cnn", {cnn, {{"batch", 64}, {"side", 28}, {"channels", 32}, {"width", 128}, {"classes", 10}}}},
       {"gpt", {gpt, {{"batch", 8}, {"context", 128}, {"width", 256}, {"heads", 4}, {"layers", 4}, {"classes", 256}}}},
   };
   const std::string& name = args.at(0);
-  const std::string& precision = args.at(1);
-  double seconds = 1.5;
-  Device device;
-  bool compiled = false;
+  std::optional<amp::Watch> watch;
+  Setting setting{args.at(1), name == "peak" ? Sizes() : workloads.at(name).sizes, {}, false, &watch};
+  std::string seconds = "1.5";
   int profiled_steps = 0;
   for (std::size_t i = 2; i < args.size(); i += 2) {
     const std::string& value = args.at(i + 1);
     if (args[i] == "--threads") {
       set_num_threads(std::stoi(value));
     } else if (args[i] == "--device") {
-      device = Device::parse(value);
+      setting.device = Device::parse(value);
     } else if (args[i] == "--step" && (value == "eager" || value == "compiled")) {
-      compiled = value == "compiled";
+      setting.compiled = value == "compiled";
     } else if (args[i] == "--profile") {
       profiled_steps = std::stoi(value);
+    } else if (args[i] == "--watch") {
+      setting.watch_every = std::stoll(value);
     } else if (args[i] == "--seconds") {
-      seconds = std::stod(value);
+      seconds = value;
     } else if (args[i] == "--size") {
       const std::size_t equals = value.find('=');
-      workloads.at(name).sizes.at(value.substr(0, equals)) = std::stoll(value.substr(equals + 1));
+      setting.sizes.at(value.substr(0, equals)) = std::stoll(value.substr(equals + 1));
     } else {
       throw std::invalid_argument(args[i]);
     }
   }
+  if (name == "peak") {
+    return std::printf("{\"isa\": \"%s\", \"gflops\": %.1f}\n", cpu_isa().c_str(), peak_gflops(setting.mode)) < 0 ? 1 : 0;
+  }
 
+  const double idle = megabytes("VmRSS:");
+  const Step step = workloads.at(name).make(setting);
+  for (int i = 0; i < 3; ++i) step();
   if (profiled_steps > 0) {
-    const Step step = workloads.at(name).make({precision, workloads.at(name).sizes, device, compiled});
-    for (int i = 0; i < 3; ++i) step();
     const Profile profile;
     for (int i = 0; i < profiled_steps; ++i) step();
-    std::fputs(to_string(profile).c_str(), stdout);
+    std::cout << profile;
     return 0;
   }
-  const double result =
-      name == "peak" ? peak_gflops(precision)
-                     : median_ms(workloads.at(name).make({precision, workloads.at(name).sizes, device, compiled}),
-                                 device, seconds);
-  std::printf("{\"isa\": \"%s\", \"threads\": %d, \"%s\": %.5f, \"peak_mb\": %.1f}\n", cpu_isa().c_str(),
-              get_num_threads(), name == "peak" ? "gflops" : "ms", result, peak_megabytes());
+  auto round = [&](const std::string& length) {
+    const double ms = median_ms(step, setting.device, std::stod(length));
+    std::int64_t saved = 0;
+    for (const amp::Usage& op : watch ? watch->report().ops : std::vector<amp::Usage>()) saved += op.saved_bytes;
+    std::cout << "{\"ms\": " << ms << ", \"megabytes\": " << megabytes("VmHWM:") - idle << ", \"saved_bytes\": " << saved << "}" << std::endl;
+  };
+  if (seconds != "-") round(seconds);
+  for (std::string line; seconds == "-" && std::getline(std::cin, line);) round(line);
   return 0;
 }
 
@@ -213,8 +239,8 @@ int main(int argc, char** argv) {
     std::fprintf(stderr, "bench: %s\n", error.what());
   } catch (const std::exception&) {
     std::fputs(
-        "usage: bench peak|gemm|tiny|mlp|cnn|gpt MODE [--step eager|compiled] [--size NAME=N]... [--device D] "
-        "[--threads N] [--seconds S]\n",
+        "usage: bench peak|gemm|scalar|churn|tiny|mlp|cnn|gpt MODE [--step eager|compiled] [--size NAME=N]... [--device D] "
+        "[--threads N] [--seconds S] [--profile STEPS] [--watch EVERY]\n",
         stderr);
   }
   return 2;

@@ -48,7 +48,7 @@ Loop loop_for([[maybe_unused]] const std::string& precision) {
 double peak_gflops(const std::string& precision) {
   const Loop loop = loop_for(precision);
   double best = 0;
-  for (int attempt = 0; loop.run && attempt < 8; ++attempt) {
+  for (int attempt = 0; loop.run && attempt < 4; ++attempt) {
     std::vector<std::thread> threads(mantissa::get_num_threads());
     const auto start = std::chrono::steady_clock::now();
     for (std::thread& thread : threads) thread = std::thread(loop.run);

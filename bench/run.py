@@ -1,124 +1,296 @@
 #!/usr/bin/env python3
-"""Print the benchmark table: Mantissa and the installed peers in turn, the best of several rounds for each."""
+"""Print the benchmark table: Mantissa and the installed peers in turn, the best of several rounds for each.
+It also writes bench.json and bench.svg into the build folder."""
 
 from __future__ import annotations
 
 import argparse
 import json
 import os
+import re
+import shlex
 import subprocess
 import sys
-from dataclasses import dataclass, field
+import time
+from contextlib import ExitStack, closing
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
 
-GEMM_SIZE = 1024
+from chart import speed_chart
+from contest import ENVIRONMENT, Contestant, once
+from peers import SIZES
+
+HERE = Path(__file__).parent
 ROWS = [
-    *(("gemm", precision) for precision in ("fp64", "fp32", "bf16", "fp16")),
-    ("tiny", "fp32"),
-    *(("mlp", precision) for precision in ("fp32", "bf16", "fp16")),
-    *(("cnn", precision) for precision in ("fp32", "bf16")),
-    *(("gpt", precision) for precision in ("fp32", "bf16", "fp16")),
+    *(f"gemm {precision}" for precision in ("fp64", "fp32", "bf16", "fp16")),
+    *(f"mlp {precision}" for precision in ("fp32", "bf16", "fp16")),
+    *(f"cnn {precision}" for precision in ("fp32", "bf16")),
+    *(f"gpt {precision}" for precision in ("fp32", "bf16", "fp16", "fp8")),
+    "tiny fp32",
+    "tiny fp32 eager",
+    "scalar fp32 eager",
 ]
 # Each peer's label, its environment's folder, and its name in peers.py.
-PEERS = [("PyTorch MKL", "mkl", "torch"), ("PyTorch OpenBLAS", "openblas", "torch"), ("JAX", "jax", "jax")]
-STEPS = ["eager", "compiled"]
-HOPELESS = 5  # a peer this many times slower than the fastest is not timed again
+PEERS = [
+    ("JAX", "jax", "jax"),
+    ("PyTorch MKL", "mkl", "torch"),
+    ("PyTorch OpenBLAS", "openblas", "torch"),
+    ("torch.compile", "mkl", "torch-compile"),
+]
+SCALED = ("n", "batch", "width", "inputs", "channels", "context", "length")
+CHAIN = 1000  # scalar ops in one tape
+HOPELESS = 3  # a peer this many times slower than the fastest is not timed again
+LAYOUT = "| {:<17} | {:>9} | {:>9} | {:>17} | {:>7} | {:<16} | {:>9} | {:>8} |"
 
 
 @dataclass
 class Row:
-    workload: str
-    precision: str
-    ms: dict[str, float] = field(default_factory=dict)  # eager, and for a training step compiled
-    megabytes: dict[str, float] = field(default_factory=dict)
-    peak_gflops: float = 0
+    name: str
+    ours: dict[str, float] = field(default_factory=dict)  # in ms: eager, and for a training step compiled
     peers: dict[str, float] = field(default_factory=dict)
+    gflop: float = 0
+    peak_gflops: float = 0
+    megabytes: float = 0
+    dropped: dict[str, str] = field(default_factory=dict)  # peers that gave no time, and why
+
+    def speed_up(self) -> tuple[float, str]:
+        peer = min(self.peers, key=lambda label: self.peers[label])
+        return self.peers[peer] / min(self.ours.values()), peer
 
     def cells(self) -> list[str]:
-        ours = min(self.ms.values())
-        times = [show_time(self.ms[step]) if step in self.ms else "" for step in STEPS]
-        detail = " / ".join(f"{size:.0f}" for size in self.megabytes.values()) + " MB"
-        if self.workload == "gemm":
-            gflops = 2 * GEMM_SIZE**3 / ours / 1e6
-            detail = f"{gflops:.0f} GFLOP/s" + (f", {gflops / self.peak_gflops:.0%}" if self.peak_gflops else "")
-        peer = ["", "", ""]
-        if self.peers:
-            name = min(self.peers, key=lambda label: self.peers[label])
-            peer = [name, show_time(self.peers[name]), f"{self.peers[name] / ours:.2f} x"]
-        return [f"{self.workload} {self.precision}", *times, detail, *peer]
+        rate = self.gflop / min(self.ours.values()) * 1e3
+        share = f"{rate:.0f}, {rate / self.peak_gflops:.0%} of {self.peak_gflops:.0f}" if self.peak_gflops else ""
+        cells = [
+            self.name,
+            *(show_time(self.ours[step]) if step in self.ours else "" for step in ("eager", "compiled")),
+        ]
+        cells += [share, f"{self.megabytes:.0f} MB" if self.gflop else ""]
+        if not self.peers:
+            return [*cells, "", "", ""]
+        ratio, peer = self.speed_up()
+        return [*cells, peer, show_time(self.peers[peer]), f"{ratio:.2f} x"]
 
 
 def show_time(ms: float) -> str:
-    return f"{ms * 1000:.1f} us" if ms < 1 else f"{ms:.2f} ms"
+    return f"{ms * 1000:.3g} us" if ms < 1 else f"{ms:.3g} ms" if ms < 1000 else f"{ms / 1000:.3g} s"
 
 
-def measure(command: list[str]) -> Any:
-    # Settings that hold OpenBLAS to an older CPU would flatter us.
-    env = {key: value for key, value in os.environ.items() if key not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")}
-    result = subprocess.run(command, capture_output=True, text=True, env=env, check=False)
-    if "which need capability" in result.stderr or "cannot run" in result.stderr:
-        raise NotImplementedError(result.stderr.strip())
-    if result.returncode != 0:
-        sys.exit(f"{' '.join(command)} failed:\n{result.stderr}")
-    return json.loads(result.stdout.splitlines()[-1])
+def sizes_of(workload: str, scale: float) -> dict[str, int]:
+    sizes = SIZES.get(workload, {"length": CHAIN})
+    return {name: round(size * scale) if name in SCALED else size for name, size in sizes.items()}
 
 
-def find_peers(args: argparse.Namespace) -> list[tuple[str, str, str]]:
-    """Each installed peer's label, Python, and name in peers.py. On a GPU, that is this Python's PyTorch."""
-    if args.device == "cpu":
+def gflop_of(workload: str, s: dict[str, int]) -> float:
+    """Three products for each layer, but for the first, whose input wants no gradient."""
+    if workload == "gemm":
+        return 2 * s["n"] ** 3 / 1e9
+    if workload == "mlp":
+        return 2 * s["batch"] * s["width"] * (2 * s["inputs"] + 3 * s["width"] + 3 * s["classes"]) / 1e9
+    if workload == "cnn":
+        c, pixels = s["channels"], s["side"] ** 2
+        dense = (2 * c * pixels / 16 + s["classes"]) * s["width"]
+        return 2 * s["batch"] * (2 * 9 * c * pixels + 3 * 9 * 2 * c * c * pixels / 4 + 3 * dense) / 1e9
+    if workload == "gpt":  # causal attention counts half
+        each = s["layers"] * (12 * s["width"] + s["context"]) + s["classes"]
+        return 6 * s["batch"] * s["context"] * s["width"] * each / 1e9
+    return 0
+
+
+class Benchmark:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.args = args
+        self.build: Path = args.build
+        self.common = ["--device", args.device, "--threads", str(args.threads), "--seconds", "-"]
         found = [(label, args.peers / folder / "bin/python", name) for label, folder, name in PEERS]
-        return [(label, str(python), name) for label, python, name in found if python.exists()]
-    probe = [sys.executable, "-c", "import torch; assert torch.cuda.is_available()"]
-    has_torch = subprocess.run(probe, capture_output=True, check=False).returncode == 0
-    return [("PyTorch", sys.executable, "torch")] if has_torch else []
+        self.peers = [(label, str(python), name) for label, python, name in found if python.exists()]
+        if args.device != "cpu":  # on a GPU, the peer is this Python's PyTorch
+            probe = [sys.executable, "-c", "import torch; assert torch.cuda.is_available()"]
+            has_torch = subprocess.run(probe, capture_output=True, check=False).returncode == 0
+            self.peers = [("PyTorch", sys.executable, "torch"), ("torch.compile", sys.executable, "torch-compile")]
+            self.peers *= has_torch
+        self.peers = [peer for peer in self.peers if not re.search(args.without, peer[0])]
+        self.has_libtorch = args.device == "cpu" and (args.peers / "mkl/include/torch").exists()
+
+    def ours(self, workload: str, precision: str, *more: str) -> list[str]:
+        return [str(self.build / "bench"), workload, precision, *self.common, *more]
+
+    def peak(self, precision: str) -> dict[str, float]:
+        result: dict[str, float] = json.loads(subprocess.check_output(self.ours("peak", precision)))
+        return result
+
+    def compile(self, name: str) -> float:
+        """Builds one of bench/programs, and returns the milliseconds that took."""
+        torch = (self.args.peers / "mkl").resolve()
+        flags = [f"-isystem{torch}/include", f"-isystem{torch}/include/torch/csrc/api/include", f"-L{torch}/lib"]
+        flags += ["-ltorch", "-ltorch_cpu", "-lc10", f"-Wl,-rpath,{torch}/lib", "-Wl,--allow-shlib-undefined"]
+        if name == "small":
+            description = (self.build / "mantissa.pc").read_text().replace("${prefix}", str(self.build))
+            flags = shlex.split(" ".join(re.findall(r"^(?:Cflags|Libs): (.*)", description, re.M)))
+        source, program = HERE / f"programs/{name}.cpp", self.build / name
+        return run_time([os.environ.get("CXX", "c++"), "-std=c++20", "-O2", str(source), *flags, "-o", str(program)])
+
+    def libtorch(self, workload: str, *sizes: str) -> list[str]:
+        if not (self.build / "libtorch").exists():
+            self.compile("libtorch")
+        return [str(self.build / "libtorch"), workload, str(self.args.threads), *sizes]
+
+    def time_row(self, name: str) -> Row:
+        workload, precision, *eager = name.split()
+        sizes = sizes_of(workload, self.args.scale)
+        settings = [f"{key}={size}" for key, size in sizes.items()]
+        flags = [word for setting in settings for word in ("--size", setting)]
+        row = Row(name, gflop=gflop_of(workload, sizes))
+        steps = ["eager"] if eager or workload == "gemm" else ["eager", "compiled"]
+        commands = {step: self.ours(workload, precision, *flags, "--step", step) for step in steps}
+        for label, python, peer in self.peers:
+            can_run = precision != "fp8" and workload != "scalar" and (workload != "gemm" or peer != "torch-compile")
+            if can_run and (peer == "torch" or not eager):
+                commands[label] = [python, str(HERE / "peers.py"), peer, workload, precision, *flags, *self.common]
+        if self.has_libtorch and workload in ("tiny", "scalar"):
+            commands["libtorch"] = self.libtorch(workload, *settings)
+
+        with ExitStack() as stack:
+            running: dict[str, Contestant] = {}
+            for _ in range(self.args.rounds):
+                if row.gflop and self.args.device == "cpu":
+                    kind = "bf16" if precision == "fp8" else precision
+                    row.peak_gflops = max(row.peak_gflops, self.peak(kind)["gflops"])
+                for label, command in commands.items():
+                    if label in steps or self.is_worth_timing(row, label):
+                        running[label] = running.get(label) or stack.enter_context(closing(Contestant(command)))
+                        self.take_turn(row, label, running[label], is_ours=label in steps)
+            row.megabytes = running[steps[-1]].latest["megabytes"]
+        for times in (row.ours, row.peers) if workload == "scalar" else ():
+            times.update({label: ms / sizes["length"] for label, ms in times.items()})
+        return row
+
+    @staticmethod
+    def is_worth_timing(row: Row, label: str) -> bool:
+        def is_hopeless(peer: str) -> bool:
+            return peer in row.dropped or row.peers.get(peer, 0) > HOPELESS * min(row.peers.values(), default=0)
+
+        # torch.compile calls the same products as PyTorch, so where those are hopeless it is not tried.
+        return not is_hopeless(label) and not (label == "torch.compile" and row.gflop and is_hopeless("PyTorch MKL"))
+
+    def take_turn(self, row: Row, label: str, contestant: Contestant, is_ours: bool) -> None:
+        compiles = label in ("JAX", "torch.compile") or not row.peers
+        patience = 900 if compiles else 2 + self.args.seconds + 5 * HOPELESS * min(row.peers.values()) / 1e3
+        try:
+            contestant.round(self.args.seconds, patience)
+            (row.ours if is_ours else row.peers)[label] = contestant.ms
+        except (TimeoutError, RuntimeError) as error:
+            if is_ours:
+                raise
+            contestant.close()
+            row.dropped[label] = f"failed: {str(error).splitlines()[-1:]}" if str(error) else "far too slow"
+
+    def program_rows(self) -> list[Row]:
+        compiling = Row("compile a program", {"eager": min(self.compile("small") for _ in range(3))})
+        starting = Row("start a program", {"eager": min(run_time([str(self.build / "small")]) for _ in range(20))})
+        if self.has_libtorch:
+            compiling.peers["libtorch"] = min(self.compile("libtorch") for _ in range(3))
+            starting.peers["libtorch"] = min(run_time(self.libtorch("tiny")) for _ in range(20))
+        return [compiling, starting]
+
+    def memory(self) -> dict[str, float]:
+        """In MB, above the idle process."""
+        figures = {}
+        for precision in ("fp32", "bf16"):
+            watched = once(self.ours("gpt", precision, "--watch", "1"))
+            figures[f"gpt {precision}, saved for backward"] = watched["saved_bytes"] / 1e6
+            for step in ("eager", "compiled"):
+                figures[f"gpt {precision}, peak, {step}"] = once(self.ours("gpt", precision, "--step", step))[
+                    "megabytes"
+                ]
+        for label, python, peer in self.peers:
+            if peer == "torch":
+                command = [python, str(HERE / "peers.py"), peer, "gpt", "fp32", "--plain-malloc", *self.common]
+                figures[f"gpt fp32, peak, {label}"] = once(command)["megabytes"]
+        for step in ("eager", "compiled"):
+            for total in (10_000, 100_000):  # a warm-up and a round are six calls
+                churn = self.ours("churn", "fp32", "--step", step, "--size", f"steps={-(-total // 6)}")
+                figures[f"{total} tiny steps with changing batches, peak, {step}"] = once(churn)["megabytes"]
+        return figures
+
+    def growth(self) -> dict[str, float]:
+        """How many times the time and the memory of an eager step grow with ten times the work."""
+        figures = {}
+        for workload, key, size in [
+            ("scalar", "length", 100_000),
+            *((w, "batch", SIZES[w]["batch"]) for w in ("mlp", "cnn", "gpt")),
+        ]:
+            with ExitStack() as stack:
+                commands = [self.ours(workload, "fp32", "--size", f"{key}={size * times}") for times in (1, 10)]
+                small, large = (stack.enter_context(closing(Contestant(command))) for command in commands)
+                for contestant in [small, large] * 3:
+                    contestant.round(self.args.seconds)
+            figures[f"{workload}, time"] = large.ms / small.ms
+            figures[f"{workload}, memory"] = large.latest["megabytes"] / small.latest["megabytes"]
+        return figures
 
 
-def time_row(row: Row, peers: list[tuple[str, str, str]], args: argparse.Namespace) -> None:
-    common = [row.precision, "--device", args.device, "--threads", str(args.threads), "--seconds", str(args.seconds)]
-    script = str(Path(__file__).with_name("peers.py"))
-    for _ in range(args.rounds):
-        if row.workload == "gemm" and args.device == "cpu":
-            row.peak_gflops = max(row.peak_gflops, measure([args.bench, "peak", *common])["gflops"])
-        for step in STEPS[:1] if row.workload == "gemm" else STEPS:
-            result = measure([args.bench, row.workload, *common, "--step", step])
-            row.ms[step] = min(result["ms"], row.ms.get(step, result["ms"]))
-            row.megabytes[step] = result["peak_mb"]
-        for label, python, name in peers:
-            if row.peers.get(label, 0) <= HOPELESS * min(row.peers.values(), default=0):
-                ms = measure([python, script, name, row.workload, *common])["ms"]
-                row.peers[label] = min(ms, row.peers.get(label, ms))
+def run_time(command: list[str]) -> float:
+    start = time.perf_counter()
+    subprocess.run(command, stdin=subprocess.DEVNULL, env=ENVIRONMENT, check=True)
+    return (time.perf_counter() - start) * 1e3
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--bench", required=True, help="the program built from bench.cpp")
+    parser.add_argument("--build", type=Path, required=True, help="the folder with the library and bench")
     parser.add_argument("--peers", type=Path, required=True, help="the folder that `make peers` fills")
-    parser.add_argument("--only", default="", help="run the rows whose name contains this")
+    parser.add_argument("--only", default="", help="a pattern for the rows, or for program, memory and growth")
+    parser.add_argument("--without", default="^$", help="a pattern for the peers to leave out")
+    parser.add_argument("--scale", type=float, default=1, help="multiplies the batches and the widths")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=1.0)
+    parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("--seconds", type=float, default=0.3)
     args = parser.parse_args()
 
-    print(f"On {args.device}. Instruction set {measure([args.bench, 'peak', 'fp32'])['isa']}, {args.threads} threads.")
-    peers = find_peers(args)
-    if not peers:
-        print(
-            "No peers are installed.",
-            "`make peers` gets them." if args.device == "cpu" else "They need PyTorch with CUDA.",
+    benchmark = Benchmark(args)
+    machine = f"{args.device}, {benchmark.peak('fp32')['isa']}, {args.threads} threads"
+    print(f"On {machine}.", "" if benchmark.peers else "No peers are installed: `make peers` gets those for the CPU.")
+    print(
+        "\n"
+        + LAYOUT.format(
+            "row", "eager", "compiled", "GFLOP/s, of peak", "memory", "fastest peer", "its time", "speed-up"
         )
-    layout = "| {:<10} | {:>9} | {:>9} | {:>24} | {:<16} | {:>9} | {:>8} |"
-    print("\n" + layout.format("row", *STEPS, "share of peak, or memory", "fastest peer", "its time", "speed-up"))
-    print("|---|---:|---:|---:|---|---:|---:|")
-    for workload, precision in ROWS:
-        if args.only in f"{workload} {precision}":
-            row = Row(workload, precision)
-            try:
-                time_row(row, peers, args)
-                print(layout.format(*row.cells()), flush=True)
-            except NotImplementedError:
-                print(layout.format(f"{workload} {precision}", "skipped", "", "the GPU lacks it", "", "", ""))
+    )
+    print("|---|---:|---:|---:|---:|---|---:|---:|")
+    rows = []
+    for name in filter(re.compile(args.only).search, ROWS):
+        try:
+            rows.append(benchmark.time_row(name))
+            print(LAYOUT.format(*rows[-1].cells()), flush=True)
+        except RuntimeError as error:
+            if "which need capability" not in str(error) and "cannot run" not in str(error):
+                sys.exit(f"{name}: {error}")
+            print(LAYOUT.format(name, "skipped", "", "the GPU lacks it", *[""] * 4))
+
+    def is_wanted(part: str) -> bool:
+        return args.device == "cpu" and re.search(args.only, part) is not None
+
+    for row in benchmark.program_rows() if is_wanted("program") else []:
+        rows.append(row)
+        print(LAYOUT.format(*row.cells()), flush=True)
+    for row in rows:
+        for peer, reason in row.dropped.items():
+            print(f"{row.name}: {peer} gave no time: {reason}")
+    results: dict[str, object] = {"machine": machine, "scale": args.scale, "rows": [asdict(row) for row in rows]}
+    for part, unit, measure in [("memory", "MB", benchmark.memory), ("growth", "x", benchmark.growth)]:
+        if is_wanted(part):
+            results[part] = figures = measure()
+            print(
+                f"\n{part}: {measure.__doc__}",
+                *(f"{value:8.1f} {unit}  {key}" for key, value in figures.items()),
+                sep="\n",
+            )
+
+    (args.build / "bench.json").write_text(json.dumps(results, indent=1) + "\n")
+    bars = [(row.name, *row.speed_up()) for row in rows if row.peers]
+    (args.build / "bench.svg").write_text(speed_chart(bars, f"Times as fast as the fastest peer ({machine})"))
+    print(f"\nwrote {args.build}/bench.json and {args.build}/bench.svg")
 
 
 if __name__ == "__main__":

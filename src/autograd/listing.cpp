@@ -16,7 +16,8 @@ struct Listing {
     const TensorState& state = state_of(output, op);
     if (!state.entry)
       fail(op, "the ", state.array, " has no history: it depends on no parameter, or was computed under NoGrad");
-    const std::vector<Entry*> falling = history(*state.entry);
+    std::vector<std::ptrdiff_t> links;
+    const std::vector<Entry*> falling = history(*state.entry, links);
     for (auto entry = falling.rbegin(); entry != falling.rend(); ++entry) {
       for (const Entry::Input& input : (*entry)->inputs) add(input.entry.get());
       if (!(*entry)->is_leaf() || *entry == state.entry.get()) add(*entry);

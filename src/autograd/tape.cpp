@@ -85,25 +85,28 @@ Entry* record(const Tensor& result, const char* name, std::span<const Tensor* co
   return out.entry.get();
 }
 
-std::vector<Entry*> history(Entry& root) {
+std::vector<Entry*> history(Entry& root, std::vector<std::ptrdiff_t>& links) {
   // An entry is younger than its inputs. So when the youngest leaves the heap, all its repeats are there, and follow
   // it.
-  auto older = [](const Entry* a, const Entry* b) { return a->number < b->number; };
+  using Use = std::pair<Entry*, std::size_t>;  // and the link that is to point to it
+  auto older = [](const Use& a, const Use& b) { return a.first->number < b.first->number; };
   std::vector<Entry*> order;
-  std::vector<Entry*> heap;
+  std::vector<Use> heap;
   order.reserve(32);
   heap.reserve(32);
-  heap.push_back(&root);
-  while (!heap.empty()) {
-    std::ranges::pop_heap(heap, older);
-    Entry* entry = heap.back();
-    heap.pop_back();
-    if (!order.empty() && order.back() == entry) continue;
+  links.reserve(64);
+  for (Entry* entry = &root; entry;) {
     order.push_back(entry);
     for (const Entry::Input& input : entry->inputs) {
+      links.push_back(-1);
       if (!input.entry) continue;
-      heap.push_back(input.entry.get());
+      heap.emplace_back(input.entry.get(), links.size() - 1);
       std::ranges::push_heap(heap, older);
+    }
+    entry = heap.empty() ? nullptr : heap.front().first;
+    for (; !heap.empty() && heap.front().first == entry; heap.pop_back()) {
+      links[heap.front().second] = std::ssize(order);
+      std::ranges::pop_heap(heap, older);
     }
   }
   return order;
@@ -120,23 +123,31 @@ class Walk {
  public:
   struct Step {
     Entry* entry = nullptr;
+    std::size_t links = 0;  // where those of its inputs start
     Tensor grad = {};
     int givers = 0;       // how many ops will add to `grad`
     bool target = false;  // the caller wants `grad`
-    bool needed = false;  // this is a target, or leads to one
+    bool runs = false;  // it leads to a target
+
+    bool is_needed() const { return target || runs; }
+    /// A sum of many terms is kept in at least f32, and rounded when it is complete.
+    DType sum_dtype() const { return givers > 2 ? compute_type(entry->grad_dtype) : entry->grad_dtype; }
   };
 
   Walk(const char* op, const Tensor& output, const GradOptions& options) : op_(op), output_(output), options_(options) {
     if (!state_of(output, op).entry) {
       fail(op, "the ", array_of(output), " has no history: it depends on no parameter, or was computed under NoGrad");
     }
-    const std::vector<Entry*> entries = history(*state_of(output).entry);
+    const std::vector<Entry*> entries = history(*state_of(output).entry, links_);
     steps.reserve(entries.size());
-    for (Entry* entry : entries) steps.push_back({.entry = entry});
+    std::size_t links = 0;
+    for (Entry* entry : entries) steps.push_back({entry, std::exchange(links, links + entry->inputs.size())});
   }
 
+  /// The step that a link points to, if its gradient is needed.
+  Step* follow(std::size_t link) { return links_[link] >= 0 && steps[links_[link]].is_needed() ? &steps[links_[link]] : nullptr; }
+
   Step* find(const Entry* entry) {
-    if (!entry) return nullptr;
     const auto at = std::ranges::partition_point(steps, [&](const Step& s) { return s.entry->number > entry->number; });
     return at != steps.end() && at->entry == entry ? &*at : nullptr;
   }
@@ -149,12 +160,12 @@ class Walk {
     for (Step& step : steps) {
       if (!step.grad.defined()) continue;
       Entry& entry = *step.entry;
-      step.grad = step.grad.to(entry.grad_dtype);
+      if (array_of(step.grad).dtype() != entry.grad_dtype) step.grad = step.grad.to(entry.grad_dtype);
       if (Observer* observer = observing()) observer->reaches(entry, step.grad);
-      if (leads_to_target(entry)) {
+      if (step.runs) {
         const Tensor grad = step.target ? step.grad : std::move(step.grad);
         if (const std::shared_ptr<Refill> source = entry.refill) source->refill();
-        Backward context(*this, entry, grad);
+        Backward context(*this, entry, grad, step.links);
         entry.backward(context);
         if (!options_.retain_graph && !options_.create_graph && !entry.saved.empty()) {
           entry.saved.clear();
@@ -166,8 +177,7 @@ class Walk {
 
   void add(Step& step, Tensor gradient) const {
     const Entry& entry = *step.entry;
-    // A sum of many terms is kept in at least f32, and rounded when it is complete.
-    const DType dtype = step.givers > 2 ? compute_type(entry.grad_dtype) : entry.grad_dtype;
+    const DType dtype = step.sum_dtype();
     if (gradient.shape() != entry.shape) gradient = sum_to(gradient, entry.shape, dtype);
     if (!step.grad.defined()) {
       step.grad = gradient.dtype() == dtype ? std::move(gradient) : gradient.to(dtype);
@@ -181,20 +191,17 @@ class Walk {
   std::vector<Step> steps;  // in falling order
 
  private:
-  bool leads_to_target(const Entry& entry) {
-    return std::ranges::any_of(entry.inputs, [&](const auto& in) { return in.entry && find(in.entry.get())->needed; });
-  }
-
   /// Finds the steps that matter, and checks them all before anything changes.
   void plan() {
     for (auto step = steps.rbegin(); step != steps.rend(); ++step) {
       const Entry& entry = *step->entry;
-      const bool runs = leads_to_target(entry);
-      step->needed = runs || step->target;
-      if (!runs) continue;
-      for (const Entry::Input& input : entry.inputs) {
-        if (input.entry) ++find(input.entry.get())->givers;
+      for (std::size_t i = 0; i < entry.inputs.size(); ++i) {
+        Step* input = follow(step->links + i);
+        if (!input) continue;
+        ++input->givers;
+        step->runs = true;
       }
+      if (!step->runs) continue;
       if (entry.released) {
         fail(op_, "an earlier backward has freed the values that ", entry.name,
              " saved: pass {.retain_graph = true} to that one, or run the forward pass again");
@@ -224,6 +231,7 @@ class Walk {
   const char* op_;
   const Tensor& output_;
   const GradOptions& options_;
+  std::vector<std::ptrdiff_t> links_;
   // Dtypes come from the tape, so the caller's autocast has no say while the walk lasts.
   Scoped<ThreadState> modes_{
       thread_state(), {.grad_enabled = options_.create_graph, .observer = thread_state().observer, .in_op = true}};
@@ -237,15 +245,21 @@ Tensor Backward::saved(std::size_t index) const {
   return tensor;
 }
 
-bool Backward::needs(std::size_t input) const {
-  return entry_.wants(input) && walk_.find(entry_.inputs[input].entry.get())->needed;
-}
+bool Backward::needs(std::size_t input) const { return walk_.follow(links_ + input) != nullptr; }
 
 void Backward::give(std::size_t input, Tensor gradient) {
-  Walk::Step* step = walk_.find(entry_.inputs[input].entry.get());
-  if (!step || !step->needed) return;
+  Walk::Step* step = walk_.follow(links_ + input);
+  if (!step) return;
   if (Observer* observer = observing()) observer->gives(*step->entry, gradient);
   walk_.add(*step, std::move(gradient));
+}
+
+void Backward::give_part(std::size_t input, const Tensor& gradient, const std::function<Array(const Array&)>& part_of) {
+  Walk::Step& step = *walk_.follow(links_ + input);
+  if (Observer* observer = observing()) observer->gives(*step.entry, gradient);
+  if (!step.grad.defined()) step.grad = zeros(step.entry->shape, step.sum_dtype(), gradient.device());
+  if (!has_one_owner(step.grad)) step.grad = mantissa::clone(step.grad);
+  wrap(part_of(array_of(step.grad))) += gradient;
 }
 
 }  // namespace detail

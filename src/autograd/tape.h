@@ -112,14 +112,17 @@ class Backward {
   DType dtype(std::size_t input) const { return entry_.inputs[input].entry->grad_dtype; }
   /// Hands an input its gradient. The engine undoes any broadcasting, and restores the dtype.
   void give(std::size_t input, Tensor gradient);
+  /// The same for the part of the input that `part_of` views, which takes no time for the rest. It is not recorded.
+  void give_part(std::size_t input, const Tensor& gradient, const std::function<Array(const Array&)>& part_of);
 
  private:
   friend class Walk;
-  Backward(class Walk& walk, Entry& entry, const Tensor& grad) : walk_(walk), entry_(entry), grad_(grad) {}
+  Backward(class Walk& walk, Entry& entry, const Tensor& grad, std::size_t links) : walk_(walk), entry_(entry), grad_(grad), links_(links) {}
 
   Walk& walk_;
   Entry& entry_;
   const Tensor& grad_;
+  std::size_t links_;
 };
 
 /// Puts `result` on the tape if grad mode is on and some input wants a gradient. Returns the new entry, for the op to
@@ -129,8 +132,9 @@ inline Entry* record(const Tensor& result, const char* name, std::initializer_li
   return record(result, name, std::span(inputs.begin(), inputs.size()));
 }
 
-/// The entries that `root` depends on, itself included, in falling order.
-std::vector<Entry*> history(Entry& root);
+/// The entries that `root` depends on, itself included, in falling order. `links` gets, for each input of each in turn,
+/// its place in that order, or -1 for a constant.
+std::vector<Entry*> history(Entry& root, std::vector<std::ptrdiff_t>& links);
 
 /// How many entries exist in this process.
 std::int64_t live_entries();

@@ -43,7 +43,10 @@ Tensor place(const Tensor& x, const Range& range, const Shape& shape);
 Tensor take(const Tensor& x, const Range& range) {
   Tensor y = wrap(range.of(array_of(x)));
   if (Entry* entry = record_view(y, range.drops_axis ? "select" : "slice", x)) {
-    entry->backward = [range](Backward& b) { b.give(0, place(b.grad(), range, b.shape(0))); };
+    entry->backward = [range](Backward& b) {
+      if (is_grad_enabled()) return b.give(0, place(b.grad(), range, b.shape(0)));
+      b.give_part(0, b.grad(), [&](const Array& whole) { return range.of(whole); });
+    };
   }
   return y;
 }

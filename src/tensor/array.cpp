@@ -9,7 +9,9 @@
 
 namespace mantissa::detail {
 
-Storage::Storage(std::size_t size, Device where) : data(backend(where).allocate(size)), bytes(size), device(where) {}
+Storage::Storage(std::size_t size, Device where) : data(own_value), bytes(size), device(where), owns(where.is_cuda() || size > sizeof own_value) {
+  if (owns) data = backend(where).allocate(size);
+}
 
 Storage::~Storage() {
   if (owns) backend(device).release(data, bytes);

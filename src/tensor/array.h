@@ -33,6 +33,7 @@ struct Storage {
 
   std::uint64_t revision = 0;  // counts the other changes that outdate a recorded program, such as a conversion
 
+  alignas(8) char own_value[8];  // on the CPU, one value needs no other memory
   bool owns = true;
   std::shared_ptr<const void> lender;
   bool is_exposed = false;  // the host has a pointer to it, and may write at any time

@@ -8,7 +8,8 @@ namespace {
 /// How many values the tape behind `y` holds.
 int64_t saved_values(const Tensor& y) {
   int64_t count = 0;
-  for (const detail::Entry* entry : detail::history(*detail::state_of(y).entry)) {
+  std::vector<std::ptrdiff_t> links;
+  for (const detail::Entry* entry : detail::history(*detail::state_of(y).entry, links)) {
     for (const auto& saved : entry->saved) count += saved.array.numel();
   }
   return count;

@@ -1,4 +1,4 @@
-"""The simulated formats against ml_dtypes: every code, every tie, and the floats next to each. Usage: formats.py ROUND"""
+"""The simulated formats against ml_dtypes: every code and tie, and the floats beside them. Usage: formats.py ROUND"""
 
 import subprocess
 import sys

@@ -44,7 +44,7 @@ class Scratch {
 /// How many threads are worth waking for `work`, counted in simple operations on one element.
 int threads_for(std::int64_t work);
 
-void run_in_parallel(int threads, std::int64_t count, void (*call)(const void*, std::int64_t, std::int64_t),
+void run_in_parallel(int threads, std::int64_t count, std::int64_t work, void (*call)(const void*, std::int64_t, std::int64_t),
                      const void* body);
 
 /// Calls `body(begin, end)` on ranges that cover [0, count). No result may depend on where the ranges are cut.
@@ -53,7 +53,7 @@ void parallel_for(std::int64_t count, std::int64_t work_per_item, const Body& bo
   const int threads = count > 1 ? threads_for(count * work_per_item) : 1;
   if (threads == 1) return body(std::int64_t{0}, count);
   run_in_parallel(
-      threads, count,
+      threads, count, count * work_per_item,
       [](const void* erased, std::int64_t begin, std::int64_t end) { (*static_cast<const Body*>(erased))(begin, end); },
       &body);
 }

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <atomic>
 #include <exception>
+#include <memory>
 
 #ifdef _OPENMP
 #include <omp.h>
@@ -33,8 +34,9 @@ int get_num_threads() {
 
 namespace detail::cpu {
 
+constexpr std::int64_t work_per_thread = 16384;  // a few microseconds, which is what waking a thread costs
+
 int threads_for(std::int64_t work) {
-  constexpr std::int64_t work_per_thread = 16384;  // a few microseconds, which is what waking a thread costs
   if (work < 2 * work_per_thread) return 1;
 #ifdef _OPENMP
   if (omp_in_parallel()) return 1;
@@ -42,15 +44,29 @@ int threads_for(std::int64_t work) {
   return static_cast<int>(std::min<std::int64_t>(get_num_threads(), work / work_per_thread));
 }
 
-void run_in_parallel([[maybe_unused]] int threads, std::int64_t count,
+// Each thread starts on a range of its own, which its cache may hold from the kernel before. Large work comes in pieces,
+// so that a thread which is done can help one whose core is slower or shared.
+void run_in_parallel([[maybe_unused]] int threads, std::int64_t count, [[maybe_unused]] std::int64_t work,
                      void (*call)(const void*, std::int64_t, std::int64_t), const void* body) {
 #ifdef _OPENMP
+  struct alignas(64) Counter {
+    std::atomic<std::int64_t> taken{0};
+  };
+  const std::int64_t pieces = std::clamp<std::int64_t>(std::min(count, work / (8 * work_per_thread)) / threads, 1, 16);
+  const Scratch scratch(threads * sizeof(Counter));
+  Counter* counters = scratch.as<Counter>();
+  std::uninitialized_default_construct_n(counters, threads);
   std::exception_ptr failure;  // an exception must not leave a parallel region
 #pragma omp parallel num_threads(threads)
   try {
-    const std::int64_t begin = count * omp_get_thread_num() / omp_get_num_threads();
-    const std::int64_t end = count * (omp_get_thread_num() + 1) / omp_get_num_threads();
-    if (begin < end) call(body, begin, end);
+    for (int i = 0; i < (pieces > 1 || omp_get_num_threads() < threads ? threads : 1); ++i) {
+      const int owner = (omp_get_thread_num() + i) % threads;
+      for (std::int64_t piece = 0; (piece = counters[owner].taken++) < pieces;) {
+        const std::int64_t begin = count * (owner * pieces + piece) / (threads * pieces);
+        const std::int64_t end = count * (owner * pieces + piece + 1) / (threads * pieces);
+        if (begin < end) call(body, begin, end);
+      }
+    }
   } catch (...) {
 #pragma omp critical(mantissa_failure)
     failure = std::current_exception();

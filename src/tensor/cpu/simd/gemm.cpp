@@ -13,9 +13,9 @@
 namespace mantissa::detail::cpu::MANTISSA_SIMD {
 namespace {
 
-constexpr int64_t b_block_bytes = vector_bytes == 64 ? 512 * 1024 : 256 * 1024;  // half of a typical L2 cache
-constexpr int64_t deepest_pass_bytes = vector_bytes == 64 ? 4096 : 2048;         // of one line of a block
-constexpr int64_t most_rows = 171 * tile_rows;                                   // these two bound the working memory
+constexpr int64_t b_block_bytes = vector_bytes == 64 ? 512 * 1024 : 192 * 1024;  // about half of a typical L2 cache
+constexpr int64_t deepest_pass_bytes = 4096;  // of one line of a block
+constexpr int64_t most_rows = 171 * tile_rows;  // these two bound the working memory
 constexpr int64_t most_columns = 2048;
 constexpr std::size_t most_unpacked_bytes = 48 * 1024;
 
@@ -124,6 +124,7 @@ class Rectangle {
     const DType dtype = p_.out.dtype;
     const int64_t size = size_of(dtype);
     const int64_t stride = p_.out.row_stride;
+    const bool is_far = p_.m * stride * size > b_block_bytes;
     alignas(64) S staged[tile_rows * panel];
 
     for (int64_t i = 0, chained = 0; i < p_.m; i += tile_rows) {
@@ -148,6 +149,9 @@ class Rectangle {
         } else if (dtype == dtype_of<S> && columns % lanes<S> == 0) {
           tile.out = reinterpret_cast<S*>(to);
           tile.out_stride = stride;
+        }
+        for (int64_t row = 0; is_far && row < rows; ++row) {  // by the end of the tile, its results have a place
+          prefetch(tile.out + row * tile.out_stride, sizeof(S) * panel);
         }
         tile_function<S, pairs>(rows, ceil_div(columns, lanes<S>))(tile);
         if (tile.out != staged) continue;

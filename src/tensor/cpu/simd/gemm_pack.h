@@ -76,6 +76,13 @@ struct Operand {
     return buffer;
   }
 
+  /// Strips that are far apart are too short for the hardware to see them coming.
+  MANTISSA_SHARED void prefetch_strip(int64_t index, int64_t first, int64_t count) const {
+    const bool along = runs_along_depth();
+    if ((along ? line_stride : depth_stride) < 256) return;
+    prefetch(along ? at(index, first * per_word) : at(first, index * per_word), count * (along ? per_word : 1) * size_of(dtype));
+  }
+
   /// By way of float, which is exact.
   void copy_as_bf16(const char* from, int64_t stride, int64_t count, void* to) const {
     if (is_native() && stride == 1) return void(std::memcpy(to, from, 2 * count));
@@ -113,6 +120,7 @@ struct Operand {
     for (int64_t o = 0; o < outer; ++o) {
       for (int64_t first = 0; first < inner; first += longest_strip) {
         const int64_t count = smaller(longest_strip, inner - first);
+        if (o + 4 < outer) prefetch_strip(o + 4, first, count);
         const auto* words = static_cast<const char*>(strip(o, first, count, buffer));
         for (int64_t i = 0; i < count; i += lanes<S>) {
           store_unaligned(place(o, first + i), load_unaligned<Packet<S>>(words + i * sizeof(S)));
@@ -131,6 +139,8 @@ struct Operand {
         const int64_t count = smaller(longest_strip, outer - first);
         const char* strips[side];
         for (int j = 0; j < side; ++j) {  // lanes past the end repeat a strip: their results are never stored
+          const int64_t next = first + count < outer ? first + count : 0;
+          if (i + j + side < inner) prefetch_strip(i + j + (next == 0 ? side : 0), next, smaller(longest_strip, outer - next));
           strips[j] = i + j < inner ? static_cast<const char*>(strip(i + j, first, count, buffers[j])) : strips[0];
         }
         for (int64_t o = 0; o < count; o += side) {

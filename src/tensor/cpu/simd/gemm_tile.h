@@ -56,6 +56,7 @@ void multiply_tile(const Tile<S>& tile) {
 #pragma GCC unroll 2
   for (int64_t k = tile.depth; k > 0; --k, a += a_step, b += b_stride) {
     P row[vectors];
+    if constexpr (tile_vectors == 2) prefetch(b, 1, 1024);
 #pragma GCC unroll 4
     for (int v = 0; v < vectors; ++v) row[v] = load_unaligned<P>(b + v * lanes<S>);
 #pragma GCC unroll 6

@@ -29,6 +29,18 @@ MANTISSA_SHARED Words zero_extend(Codes<dtype> codes) {
 #endif
 }
 
+/// The reverse, for words that fit.
+template <DType dtype>
+MANTISSA_SHARED Codes<dtype> truncated(Words words) {
+#if defined(__AVX2__) && !defined(__AVX512F__)  // GCC makes many shuffles of the generic form
+  const __m128i halves = _mm_packus_epi32(_mm256_castsi256_si128(__m256i(words)), _mm256_extracti128_si256(__m256i(words), 1));
+  if constexpr (size_of(dtype) == 2) return bit_cast<Codes<dtype>>(halves);
+  if constexpr (size_of(dtype) == 1) return bit_cast<Codes<dtype>>(_mm_cvtsi128_si64(_mm_packus_epi16(halves, halves)));
+#else
+  return __builtin_convertvector(words, Codes<dtype>);
+#endif
+}
+
 MANTISSA_SHARED Words shift_left(Words words, int bits) { return Words(Native<std::uint32_t>(words) << bits); }
 
 template <DType dtype>
@@ -75,7 +87,7 @@ MANTISSA_SHARED Codes<dtype> narrow(Floats values) {
     code = size < (127 + format.min_exponent()) << 23 ? subnormal : code < overflow ? code : overflow;
   }
   code = size > 0x7f800000 ? static_cast<int>(format.nan_code()) : code;
-  return __builtin_convertvector(code | (Words(values) >> 31 & static_cast<int>(format.sign_bit())), Codes<dtype>);
+  return truncated<dtype>(code | (Words(values) >> 31 & static_cast<int>(format.sign_bit())));
 }
 
 }  // namespace mantissa::detail::cpu::MANTISSA_SIMD

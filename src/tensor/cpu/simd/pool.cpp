@@ -1,128 +1,104 @@
-// Pooling. A vector holds one pixel of several planes, so windows of any size and stride take plain vector arithmetic.
+// Pooling, one plane at a time. Inside a border, every window is the same list of offsets from its own start, so a
+// vector can hold one tap of several windows.
 #include "stream.h"
+#include "vec_math.h"
 
 namespace mantissa::detail::cpu::MANTISSA_SIMD {
 namespace {
 
-/// Up to `lanes` planes of an array, with their pixels interleaved.
 template <class S>
-class Planes {
+class Pooling {
  public:
-  explicit Planes(const Array* array)
-      : stream_(array ? Stream(*array) : Stream()), size_(array ? array->shape()[1] * array->shape()[2] : 0) {}
-
-  Vec<S> operator[](int64_t pixel) const { return Vec<S>::load(pixels_ + pixel * side); }
-  void set(int64_t pixel, Vec<S> value) const { value.store(pixels_ + pixel * side); }
-  void clear() const { std::memset(pixels_, 0, round_up(size_, side) * side * sizeof(S)); }
-
-  [[gnu::flatten]] void load(int64_t first, int64_t count) const {
-    alignas(64) S buffers[side][run];
-    const S* from[side];
-    for (int64_t start = 0; start < size_; start += run) {
-      const int64_t n = smaller(run, size_ - start);
-      for (int j = 0; j < side; ++j)
-        from[j] = j < count ? stream_.read((first + j) * size_ + start, n, buffers[j]) : from[0];
-      for (int64_t i = 0; i < n; i += side) {
-        transpose([&](int j) { return from[j] + i; }, [&](int j) { return pixels_ + (start + i + j) * side; });
+  explicit Pooling(const Call& call) : call_(call) {
+    const Window& window = call.window;
+    for (int64_t tap = 0; tap < taps_; ++tap) offsets_[tap] = tap / window.across.size * line_ + tap % window.across.size;
+    for (int64_t at = 0, row = 0; row < results_.shape()[1]; ++row) {
+      for (int64_t column = 0; column < results_.shape()[2]; ++column, ++at) {
+        starts_[at] = row * window.down.stride * line_ + column * window.across.stride;
+        first_taps_[at] = static_cast<S>(-smaller<int64_t>(window.down.pixel(row, 0), 0) * window.across.size - smaller<int64_t>(window.across.pixel(column, 0), 0));
       }
     }
+    for (int64_t at = count_; at < room_; ++at) starts_[at] = 0, first_taps_[at] = 0;
+    for (int64_t i = 0; has_border_ && i < area_; ++i) plane_[i] = op_ == PoolOp::choose ? -infinity<S> : 0;
   }
 
-  [[gnu::flatten]] void store(int64_t first, int64_t count) const {
-    alignas(64) S buffers[side][run];
-    S* to[side];
-    for (int64_t start = 0; start < size_; start += run) {
-      const int64_t n = smaller(run, size_ - start);
-      for (int j = 0; j < side; ++j)
-        to[j] = j < count ? stream_.place((first + j) * size_ + start, n, buffers[j]) : buffers[j];
-      for (int64_t i = 0; i < n; i += side) {
-        transpose([&](int j) { return pixels_ + (start + i + j) * side; }, [&](int j) { return to[j] + i; });
-      }
-      for (int j = 0; j < count; ++j) stream_.write((first + j) * size_ + start, n, to[j], buffers[j]);
-    }
+  void run(int64_t plane) const {
+    const S* choices = op_ != PoolOp::choose && choices_.data ? choices_.read(plane * count_, count_, picks_, S{0}) : nullptr;
+    if (op_ == PoolOp::spread) return spread(plane, choices);
+    const S* x = has_border_ ? nullptr : x_.dense<S>(plane * area_, area_);
+    if (!x) for_each_row(plane, [&](char* row, S* inside, int64_t n) { load_run(x_.dtype, row, 1, n, inside); });
+    take(x ? x : plane_, choices);
+    y_.write(plane * count_, count_, values_, values_);
+    if (op_ == PoolOp::choose) choices_.store(plane * count_, count_, picks_);
   }
 
  private:
-  static constexpr int64_t side = lanes<S>;
-  static constexpr int64_t run = 128;
-
-  template <class From, class To>
-  MANTISSA_SHARED static void transpose(const From& from, const To& to) {
-    Eigen::internal::PacketBlock<Packet<S>, side> square;
-#pragma GCC unroll 16
-    for (int j = 0; j < side; ++j) square.packet[j] = load_unaligned<Packet<S>>(from(j));
-    Eigen::internal::ptranspose(square);
-#pragma GCC unroll 16
-    for (int j = 0; j < side; ++j) store_unaligned(to(j), square.packet[j]);
-  }
-
-  Stream stream_;
-  int64_t size_;
-  Scratch scratch_{round_up(size_, side) * side * sizeof(S)};
-  S* pixels_ = scratch_.as<S>();
-};
-
-template <class S>
-void pool(const Call& call, int64_t first, int64_t end) {
   using V = Vec<S>;
-  const auto op = static_cast<PoolOp>(call.op);
-  const Array& images = *(op == PoolOp::spread ? call.out[0] : call.in[0]);
-  const Array& results = *(op == PoolOp::spread ? call.in[0] : call.out[0]);
-  const Array* chosen = op == PoolOp::choose ? call.out[1] : call.in[1];
-  const Planes<S> x(&images);
-  const Planes<S> y(&results);
-  const Planes<S> choices(chosen);
-  const Window window = call.window;
-  const int64_t height = images.shape()[1];
-  const int64_t width = images.shape()[2];
-  const int64_t columns = results.shape()[2];
-  const V taps = static_cast<double>(window.taps());
 
-  for (; first < end; first += lanes<S>) {
-    const int64_t count = smaller(lanes<S>, end - first);
-    (op == PoolOp::spread ? y : x).load(first, count);
-    if (op == PoolOp::spread) x.clear();
-    if (op != PoolOp::choose && chosen) choices.load(first, count);
-
-    for (int64_t row = 0, at = 0; row < results.shape()[1]; ++row) {
-      for (int64_t column = 0; column < columns; ++column, ++at) {
-        // Calls `visit(pixel, tap)` for the part of the window that is inside the image.
-        auto for_each_tap = [&](const auto& visit) {
-          const int64_t top = window.down.pixel(row, 0);
-          const int64_t left = window.across.pixel(column, 0);
-          for (int64_t i = top < 0 ? -top : 0; i < smaller<int64_t>(window.down.size, height - top); ++i) {
-            for (int64_t j = left < 0 ? -left : 0; j < smaller<int64_t>(window.across.size, width - left); ++j) {
-              visit((top + i) * width + left + j, V::all(static_cast<S>(i * window.across.size + j)));
-            }
-          }
-        };
-        V value = 0.0;
-        V choice = op != PoolOp::choose && chosen ? choices[at] : -1.0;
-        if (op == PoolOp::choose) {
-          for_each_tap([&](int64_t pixel, V tap) {
-            const V next = x[pixel];
-            const V winner = where(choice < 0.0, tap, where(next <= value, choice, where(value == value, tap, choice)));
-            value = where(winner == tap, next, value);
-            choice = winner;
-          });
-          choices.set(at, choice);
-        } else if (op == PoolOp::take) {
-          for_each_tap(
-              [&](int64_t pixel, V tap) { value = chosen ? where(choice == tap, x[pixel], value) : value + x[pixel]; });
-          if (!chosen) value = value / taps;
-        } else {
-          value = chosen ? y[at] : y[at] / taps;
-          for_each_tap([&](int64_t pixel, V tap) {
-            x.set(pixel, x[pixel] + (chosen ? where(choice == tap, value, 0.0) : value));
-          });
-        }
-        y.set(at, value);
-      }
+  /// Calls `visit(the image's own memory, its place inside the border, length)`.
+  template <class Visit>
+  void for_each_row(int64_t plane, const Visit& visit) const {
+    const int64_t size = size_of(x_.dtype);
+    char* first = x_.data + plane * height_ * width_ * size;
+    if (!has_border_) return visit(first, plane_, area_);
+    for (int64_t row = 0; row < height_; ++row) {
+      visit(first + row * width_ * size, plane_ + (row + call_.window.down.padding) * line_ + call_.window.across.padding, width_);
     }
-    (op == PoolOp::spread ? x : y).store(first, count);
-    if (op == PoolOp::choose) choices.store(first, count);
   }
-}
+
+  int64_t chosen(int64_t at, const S* choices) const { return starts_[at] + offsets_[static_cast<int>(choices[at])]; }
+
+  void take(const S* x, const S* choices) const {
+    for (int64_t at = 0; choices && at < count_; ++at) values_[at] = x[chosen(at, choices)];
+    for (int64_t at = 0; !choices && at < count_; at += lanes<S>) {
+      auto pixels = [&]<std::size_t... lane>(const S* from, std::index_sequence<lane...>) -> V {
+        return Native<S>{from[starts_[at + lane]]...};
+      };
+      V value = op_ == PoolOp::choose ? -infinity<S> : 0.0;
+      V choice = V::load(first_taps_ + at);
+      for (int64_t tap = 0; tap < taps_; ++tap) {
+        const V next = pixels(x + offsets_[tap], std::make_index_sequence<lanes<S>>());
+        const auto stays = next <= value || value != value;
+        choice = where(stays, choice, V::all(static_cast<S>(tap)));
+        value = op_ == PoolOp::choose ? where(stays, value, next) : value + next;
+      }
+      (op_ == PoolOp::choose ? value : value / static_cast<double>(taps_)).store(values_ + at);
+      choice.store(picks_ + at);
+    }
+  }
+
+  void spread(int64_t plane, const S* choices) const {
+    const S* y = y_.read(plane * count_, count_, values_);
+    S* own = has_border_ ? nullptr : x_.dense<S>(plane * area_, area_);
+    S* x = own ? own : plane_;
+    std::memset(x, 0, area_ * sizeof(S));
+    for (int64_t at = 0; choices && at < count_; ++at) x[chosen(at, choices)] += y[at];
+    for (int64_t at = 0; !choices && at < count_; ++at) {
+      const S share = y[at] / static_cast<S>(taps_);
+      for (int64_t tap = 0; tap < taps_; ++tap) x[starts_[at] + offsets_[tap]] += share;
+    }
+    if (!own) for_each_row(plane, [&](char* row, const S* inside, int64_t n) { store_run(x_.dtype, row, 1, n, inside); });
+  }
+
+  const Call& call_;
+  PoolOp op_ = static_cast<PoolOp>(call_.op);
+  const Array& images_ = *(op_ == PoolOp::spread ? call_.out[0] : call_.in[0]);
+  const Array& results_ = *(op_ == PoolOp::spread ? call_.in[0] : call_.out[0]);
+  const Array* chosen_ = op_ == PoolOp::choose ? call_.out[1] : call_.in[1];
+  Stream x_{images_}, y_{results_}, choices_ = chosen_ ? Stream(*chosen_) : Stream();
+
+  int64_t height_ = images_.shape()[1], width_ = images_.shape()[2];
+  int64_t line_ = width_ + 2 * int64_t{call_.window.across.padding};
+  int64_t area_ = (height_ + 2 * int64_t{call_.window.down.padding}) * line_;
+  bool has_border_ = area_ != height_ * width_;
+  int64_t taps_ = call_.window.taps();
+  int64_t count_ = results_.shape()[1] * results_.shape()[2], room_ = round_up(count_, lanes<S>);
+
+  Scratch places_{(room_ + taps_) * sizeof(int64_t)}, numbers_{(3 * room_ + area_) * sizeof(S)};
+  int64_t *starts_ = places_.as<int64_t>(), *offsets_ = starts_ + room_;
+  S* first_taps_ = numbers_.as<S>();  // of each window, that is not in the border
+  S *values_ = first_taps_ + room_, *picks_ = values_ + room_, *plane_ = picks_ + room_;
+};
 
 }  // namespace
 
@@ -130,9 +106,10 @@ void run_pool(const Call& call) {
   const int64_t planes = call.in[0]->shape()[0];
   if (planes == 0) return;
   with_float_type(call.compute, [&]<class S>(S) {
-    const int64_t groups = ceil_div(planes, lanes<S>);
-    parallel_for(groups, (call.in[0]->numel() + call.out[0]->numel()) / groups,
-                 [&](int64_t begin, int64_t end) { pool<S>(call, begin * lanes<S>, smaller(planes, end * lanes<S>)); });
+    parallel_for(planes, 2 * (call.in[0]->numel() + call.out[0]->numel()) / planes, [&](int64_t begin, int64_t end) {
+      const Pooling<S> pooling(call);
+      for (int64_t plane = begin; plane < end; ++plane) pooling.run(plane);
+    });
   });
 }
 

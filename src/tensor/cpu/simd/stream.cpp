@@ -18,7 +18,7 @@ void convert_run(const From* from, int64_t from_stride, To* to, int64_t to_strid
     for (; from_stride == 1 && to_stride == 1 && i + lanes<From> <= count; i += lanes<From>) {
       const Vec<float> x = Vec<float>::load(from + i);
       const Words words = __builtin_convertvector(where(x > 0.0, where(x < 255.0, x, 255.0), 0.0).v, Words);
-      store_unaligned(to + i, __builtin_convertvector(words, Codes<DType::u8>));
+      store_unaligned(to + i, truncated<DType::u8>(words));
     }
   } else if constexpr (std::is_same_v<To, From> || std::is_floating_point_v<To>) {
     constexpr int width = lanes<std::conditional_t<(sizeof(To) > sizeof(From)), To, From>>;

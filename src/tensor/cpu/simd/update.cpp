@@ -97,6 +97,11 @@ void update_parameter(const Rule& rule, const Array& grad, const Array* const* s
         Vec<S> first = at[1] ? Vec<S>::load(at[1] + i) : 0.0;
         Vec<S> second = at[2] ? Vec<S>::load(at[2] + i) : 0.0;
         local.apply(w, Vec<S>::load(g + i), first, second);
+        // The moments of a dead unit decay until they stick among the subnormals, which some CPUs are very slow on.
+        constexpr S faint = std::numeric_limits<S>::min() * 65536;
+        const auto has_faded = abs(first) < faint;
+        first = where(has_faded, 0.0, first);
+        second = where(has_faded && second > 0.0 && second < faint, faint, second);
         w.store(at[0] + i);
         if (at[1]) first.store(at[1] + i);
         if (at[2]) second.store(at[2] + i);

@@ -88,6 +88,10 @@ struct Vec {
     Vec result = all(pad);
 #ifdef __AVX512F__
     return Native<S>(_mm512_mask_loadu_epi8(__m512i(result.v), (1ULL << count * sizeof(S)) - 1, from));
+#elif defined(__AVX2__)
+    const auto wanted = Native<int>{0, 4, 8, 12, 16, 20, 24, 28} < static_cast<int>(count * sizeof(S));
+    const auto loaded = Native<int>(_mm256_maskload_epi32(reinterpret_cast<const int*>(from), __m256i(wanted)));
+    return Native<S>(wanted ? loaded : Native<int>(result.v));
 #else
     for (int64_t i = 0; i < count; ++i) result.v[i] = load_unaligned<S>(from + i);
     return result;
@@ -130,6 +134,11 @@ MANTISSA_SHARED void copy_unpadded(const S* from, int64_t count, S* to) {
   int64_t i = 0;
   for (; i + lanes<S> <= count; i += lanes<S>) Vec<S>::load(from + i).store(to + i);
   if (i < count) Vec<S>::load(from + i).store_first(to + i, count - i);
+}
+
+/// Asks for memory ahead of its use. The address need not be valid.
+MANTISSA_SHARED void prefetch(const void* first, int64_t bytes, int64_t ahead = 0) {
+  for (int64_t i = 0; i < bytes; i += 64) __builtin_prefetch(bit_cast<const void*>(bit_cast<int64_t>(first) + ahead + i));
 }
 
 /// Combines the lanes pairwise.

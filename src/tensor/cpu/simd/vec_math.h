@@ -81,13 +81,27 @@ MANTISSA_SHARED Vec<S> sqrt(Vec<S> x) {
   return EIGEN_CALL(psqrt, x);
 }
 
+/// e^x where that is a normal number. It is 2^n e^r, with n the integer nearest to x / ln 2, and a series for the rest.
+MANTISSA_SHARED Vec<float> normal_exp(Vec<float> x) {
+  using V = Vec<float>;
+  using Bits = Native<std::uint32_t>;
+  auto fma = [](V a, V b, V c) -> V { return Eigen::internal::pmadd<Packet<float>>(a.v, b.v, c.v); };
+  const V shifted = fma(x, 1.4426950408889634, 0x1.8p23);  // which leaves n in the lowest bits
+  const V n = shifted - 0x1.8p23;
+  const V r = fma(n, -1.4286068203094173e-6, fma(n, -0.693145751953125, x));  // n times the first part of ln 2 is exact
+  const V square = r * r;
+  const V tail = fma(fma(fma(r, 1.0 / 5040, 1.0 / 720), square, fma(r, 1.0 / 120, 1.0 / 24)), square, fma(r, 1.0 / 6, 0.5));
+  return Native<float>(Bits((1.0 + fma(tail, square, r)).v) + (Bits(shifted.v) << 23));
+}
+MANTISSA_SHARED Vec<double> normal_exp(Vec<double> x) { return Eigen::internal::pexp(Packet<double>(x.v)); }
+
 template <class S>
 MANTISSA_SHARED Vec<S> exp(Vec<S> x) {
   // Past `normal` the result is subnormal or about to overflow. Past `gone` it is 0 or inf, which masks make common.
   const Vec<S> normal = is_float<S> ? 87 : 708;
   const Vec<S> gone = is_float<S> ? 104 : 746;
   const Vec<S> size = abs(x);
-  const Vec<S> y = EIGEN_CALL(pexp, where(size <= normal, x, 0.0));
+  const Vec<S> y = normal_exp(where(size <= normal, x, 0.0));
   if (!any(size > normal || x != x)) return y;
   return except(where(size <= normal, y, where(x < 0.0, 0.0, x * infinity<S>)), size > normal && size < gone, x, ::exp);
 }
