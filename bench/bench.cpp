@@ -207,7 +207,8 @@ int run(const std::vector<std::string>& args) {
     }
   }
   if (name == "peak") {
-    return std::printf("{\"isa\": \"%s\", \"gflops\": %.1f}\n", cpu_isa().c_str(), peak_gflops(setting.mode)) < 0 ? 1 : 0;
+    return std::printf("{\"isa\": \"%s\", \"gflops\": %.1f}\n", cpu_isa().c_str(), peak_gflops(setting.mode)) < 0 ? 1
+                                                                                                                  : 0;
   }
 
   const double idle = megabytes("VmRSS:");
@@ -223,7 +224,8 @@ int run(const std::vector<std::string>& args) {
     const double ms = median_ms(step, setting.device, std::stod(length));
     std::int64_t saved = 0;
     for (const amp::Usage& op : watch ? watch->report().ops : std::vector<amp::Usage>()) saved += op.saved_bytes;
-    std::cout << "{\"ms\": " << ms << ", \"megabytes\": " << megabytes("VmHWM:") - idle << ", \"saved_bytes\": " << saved << "}" << std::endl;
+    std::cout << "{\"ms\": " << ms << ", \"megabytes\": " << megabytes("VmHWM:") - idle
+              << ", \"saved_bytes\": " << saved << "}" << std::endl;
   };
   if (seconds != "-") round(seconds);
   for (std::string line; seconds == "-" && std::getline(std::cin, line);) round(line);
@@ -239,7 +241,8 @@ int main(int argc, char** argv) {
     std::fprintf(stderr, "bench: %s\n", error.what());
   } catch (const std::exception&) {
     std::fputs(
-        "usage: bench peak|gemm|scalar|churn|tiny|mlp|cnn|gpt MODE [--step eager|compiled] [--size NAME=N]... [--device D] "
+        "usage: bench peak|gemm|scalar|churn|tiny|mlp|cnn|gpt MODE [--step eager|compiled] [--size NAME=N]... "
+        "[--device D] "
         "[--threads N] [--seconds S] [--profile STEPS] [--watch EVERY]\n",
         stderr);
   }

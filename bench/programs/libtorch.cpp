@@ -14,7 +14,8 @@ int main(int argc, char** argv) {
   }
   torch::set_num_threads(std::stoi(argv[2]));
   namespace nn = torch::nn;
-  nn::Sequential model(nn::Linear(s["inputs"], s["width"]), nn::Tanh(), nn::Linear(s["width"], s["width"]), nn::Tanh(), nn::Linear(s["width"], s["classes"]));
+  nn::Sequential model(nn::Linear(s["inputs"], s["width"]), nn::Tanh(), nn::Linear(s["width"], s["width"]), nn::Tanh(),
+                       nn::Linear(s["width"], s["classes"]));
   torch::optim::AdamW adam(model->parameters(), 1e-4);
   const torch::Tensor x = torch::randn({s["batch"], s["inputs"]});
   const torch::Tensor y = torch::randint(s["classes"], {s["batch"]});
@@ -35,7 +36,8 @@ int main(int argc, char** argv) {
   using Clock = std::chrono::steady_clock;
   for (double seconds = 0; std::cin >> seconds;) {
     std::vector<double> times;
-    for (const auto end = Clock::now() + std::chrono::duration<double>(seconds); Clock::now() < end || times.size() < 3;) {
+    for (const auto end = Clock::now() + std::chrono::duration<double>(seconds);
+         Clock::now() < end || times.size() < 3;) {
       const auto start = Clock::now();
       step();
       times.push_back(std::chrono::duration<double, std::milli>(Clock::now() - start).count());

@@ -127,7 +127,7 @@ class Walk {
     Tensor grad = {};
     int givers = 0;       // how many ops will add to `grad`
     bool target = false;  // the caller wants `grad`
-    bool runs = false;  // it leads to a target
+    bool runs = false;    // it leads to a target
 
     bool is_needed() const { return target || runs; }
     /// A sum of many terms is kept in at least f32, and rounded when it is complete.
@@ -145,7 +145,9 @@ class Walk {
   }
 
   /// The step that a link points to, if its gradient is needed.
-  Step* follow(std::size_t link) { return links_[link] >= 0 && steps[links_[link]].is_needed() ? &steps[links_[link]] : nullptr; }
+  Step* follow(std::size_t link) {
+    return links_[link] >= 0 && steps[links_[link]].is_needed() ? &steps[links_[link]] : nullptr;
+  }
 
   Step* find(const Entry* entry) {
     const auto at = std::ranges::partition_point(steps, [&](const Step& s) { return s.entry->number > entry->number; });

@@ -117,7 +117,8 @@ class Backward {
 
  private:
   friend class Walk;
-  Backward(class Walk& walk, Entry& entry, const Tensor& grad, std::size_t links) : walk_(walk), entry_(entry), grad_(grad), links_(links) {}
+  Backward(class Walk& walk, Entry& entry, const Tensor& grad, std::size_t links)
+      : walk_(walk), entry_(entry), grad_(grad), links_(links) {}
 
   Walk& walk_;
   Entry& entry_;

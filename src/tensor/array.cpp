@@ -9,7 +9,8 @@
 
 namespace mantissa::detail {
 
-Storage::Storage(std::size_t size, Device where) : data(own_value), bytes(size), device(where), owns(where.is_cuda() || size > sizeof own_value) {
+Storage::Storage(std::size_t size, Device where)
+    : data(own_value), bytes(size), device(where), owns(where.is_cuda() || size > sizeof own_value) {
   if (owns) data = backend(where).allocate(size);
 }
 

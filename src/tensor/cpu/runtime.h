@@ -44,8 +44,8 @@ class Scratch {
 /// How many threads are worth waking for `work`, counted in simple operations on one element.
 int threads_for(std::int64_t work);
 
-void run_in_parallel(int threads, std::int64_t count, std::int64_t work, void (*call)(const void*, std::int64_t, std::int64_t),
-                     const void* body);
+void run_in_parallel(int threads, std::int64_t count, std::int64_t work,
+                     void (*call)(const void*, std::int64_t, std::int64_t), const void* body);
 
 /// Calls `body(begin, end)` on ranges that cover [0, count). No result may depend on where the ranges are cut.
 template <class Body>

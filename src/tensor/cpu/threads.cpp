@@ -44,8 +44,8 @@ int threads_for(std::int64_t work) {
   return static_cast<int>(std::min<std::int64_t>(get_num_threads(), work / work_per_thread));
 }
 
-// Each thread starts on a range of its own, which its cache may hold from the kernel before. Large work comes in pieces,
-// so that a thread which is done can help one whose core is slower or shared.
+// Each thread starts on a range of its own, which its cache may hold from the kernel before. Large work comes in
+// pieces, so that a thread which is done can help one whose core is slower or shared.
 void run_in_parallel([[maybe_unused]] int threads, std::int64_t count, [[maybe_unused]] std::int64_t work,
                      void (*call)(const void*, std::int64_t, std::int64_t), const void* body) {
 #ifdef _OPENMP

@@ -13,9 +13,9 @@
 namespace mantissa::detail::cpu::MANTISSA_SIMD {
 namespace {
 
-constexpr int64_t b_block_bytes = vector_bytes == 64 ? 512 * 1024 : 192 * 1024;  // about half of a typical L2 cache
-constexpr int64_t deepest_pass_bytes = 4096;  // of one line of a block
-constexpr int64_t most_rows = 171 * tile_rows;  // these two bound the working memory
+constexpr int64_t b_block_bytes = vector_bytes == 64 ? 512 * 1024 : 256 * 1024;  // half of a typical L2 cache
+constexpr int64_t deepest_pass_bytes = 4096;                                     // of one line of a block
+constexpr int64_t most_rows = 171 * tile_rows;                                   // these two bound the working memory
 constexpr int64_t most_columns = 2048;
 constexpr std::size_t most_unpacked_bytes = 48 * 1024;
 

@@ -80,7 +80,8 @@ struct Operand {
   MANTISSA_SHARED void prefetch_strip(int64_t index, int64_t first, int64_t count) const {
     const bool along = runs_along_depth();
     if ((along ? line_stride : depth_stride) < 256) return;
-    prefetch(along ? at(index, first * per_word) : at(first, index * per_word), count * (along ? per_word : 1) * size_of(dtype));
+    prefetch(along ? at(index, first * per_word) : at(first, index * per_word),
+             count * (along ? per_word : 1) * size_of(dtype));
   }
 
   /// By way of float, which is exact.
@@ -140,7 +141,8 @@ struct Operand {
         const char* strips[side];
         for (int j = 0; j < side; ++j) {  // lanes past the end repeat a strip: their results are never stored
           const int64_t next = first + count < outer ? first + count : 0;
-          if (i + j + side < inner) prefetch_strip(i + j + (next == 0 ? side : 0), next, smaller(longest_strip, outer - next));
+          if (i + j + side < inner)
+            prefetch_strip(i + j + (next == 0 ? side : 0), next, smaller(longest_strip, outer - next));
           strips[j] = i + j < inner ? static_cast<const char*>(strip(i + j, first, count, buffers[j])) : strips[0];
         }
         for (int64_t o = 0; o < count; o += side) {

@@ -33,7 +33,8 @@ MANTISSA_SHARED Words zero_extend(Codes<dtype> codes) {
 template <DType dtype>
 MANTISSA_SHARED Codes<dtype> truncated(Words words) {
 #if defined(__AVX2__) && !defined(__AVX512F__)  // GCC makes many shuffles of the generic form
-  const __m128i halves = _mm_packus_epi32(_mm256_castsi256_si128(__m256i(words)), _mm256_extracti128_si256(__m256i(words), 1));
+  const __m128i halves =
+      _mm_packus_epi32(_mm256_castsi256_si128(__m256i(words)), _mm256_extracti128_si256(__m256i(words), 1));
   if constexpr (size_of(dtype) == 2) return bit_cast<Codes<dtype>>(halves);
   if constexpr (size_of(dtype) == 1) return bit_cast<Codes<dtype>>(_mm_cvtsi128_si64(_mm_packus_epi16(halves, halves)));
 #else

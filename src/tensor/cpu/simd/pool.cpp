@@ -11,11 +11,13 @@ class Pooling {
  public:
   explicit Pooling(const Call& call) : call_(call) {
     const Window& window = call.window;
-    for (int64_t tap = 0; tap < taps_; ++tap) offsets_[tap] = tap / window.across.size * line_ + tap % window.across.size;
+    for (int64_t tap = 0; tap < taps_; ++tap)
+      offsets_[tap] = tap / window.across.size * line_ + tap % window.across.size;
     for (int64_t at = 0, row = 0; row < results_.shape()[1]; ++row) {
       for (int64_t column = 0; column < results_.shape()[2]; ++column, ++at) {
         starts_[at] = row * window.down.stride * line_ + column * window.across.stride;
-        first_taps_[at] = static_cast<S>(-smaller<int64_t>(window.down.pixel(row, 0), 0) * window.across.size - smaller<int64_t>(window.across.pixel(column, 0), 0));
+        first_taps_[at] = static_cast<S>(-smaller<int64_t>(window.down.pixel(row, 0), 0) * window.across.size -
+                                         smaller<int64_t>(window.across.pixel(column, 0), 0));
       }
     }
     for (int64_t at = count_; at < room_; ++at) starts_[at] = 0, first_taps_[at] = 0;
@@ -23,7 +25,8 @@ class Pooling {
   }
 
   void run(int64_t plane) const {
-    const S* choices = op_ != PoolOp::choose && choices_.data ? choices_.read(plane * count_, count_, picks_, S{0}) : nullptr;
+    const S* choices =
+        op_ != PoolOp::choose && choices_.data ? choices_.read(plane * count_, count_, picks_, S{0}) : nullptr;
     if (op_ == PoolOp::spread) return spread(plane, choices);
     const S* x = has_border_ ? nullptr : x_.dense<S>(plane * area_, area_);
     if (!x) for_each_row(plane, [&](char* row, S* inside, int64_t n) { load_run(x_.dtype, row, 1, n, inside); });
@@ -42,7 +45,8 @@ class Pooling {
     char* first = x_.data + plane * height_ * width_ * size;
     if (!has_border_) return visit(first, plane_, area_);
     for (int64_t row = 0; row < height_; ++row) {
-      visit(first + row * width_ * size, plane_ + (row + call_.window.down.padding) * line_ + call_.window.across.padding, width_);
+      visit(first + row * width_ * size,
+            plane_ + (row + call_.window.down.padding) * line_ + call_.window.across.padding, width_);
     }
   }
 
@@ -51,7 +55,7 @@ class Pooling {
   void take(const S* x, const S* choices) const {
     for (int64_t at = 0; choices && at < count_; ++at) values_[at] = x[chosen(at, choices)];
     for (int64_t at = 0; !choices && at < count_; at += lanes<S>) {
-      auto pixels = [&]<std::size_t... lane>(const S* from, std::index_sequence<lane...>) -> V {
+      auto pixels = [&]<std::size_t... lane>(const S* from, std::index_sequence<lane...>)->V {
         return Native<S>{from[starts_[at + lane]]...};
       };
       V value = op_ == PoolOp::choose ? -infinity<S> : 0.0;
@@ -77,7 +81,8 @@ class Pooling {
       const S share = y[at] / static_cast<S>(taps_);
       for (int64_t tap = 0; tap < taps_; ++tap) x[starts_[at] + offsets_[tap]] += share;
     }
-    if (!own) for_each_row(plane, [&](char* row, const S* inside, int64_t n) { store_run(x_.dtype, row, 1, n, inside); });
+    if (!own)
+      for_each_row(plane, [&](char* row, const S* inside, int64_t n) { store_run(x_.dtype, row, 1, n, inside); });
   }
 
   const Call& call_;

@@ -138,7 +138,8 @@ MANTISSA_SHARED void copy_unpadded(const S* from, int64_t count, S* to) {
 
 /// Asks for memory ahead of its use. The address need not be valid.
 MANTISSA_SHARED void prefetch(const void* first, int64_t bytes, int64_t ahead = 0) {
-  for (int64_t i = 0; i < bytes; i += 64) __builtin_prefetch(bit_cast<const void*>(bit_cast<int64_t>(first) + ahead + i));
+  for (int64_t i = 0; i < bytes; i += 64)
+    __builtin_prefetch(bit_cast<const void*>(bit_cast<int64_t>(first) + ahead + i));
 }
 
 /// Combines the lanes pairwise.

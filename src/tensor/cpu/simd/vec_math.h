@@ -90,7 +90,8 @@ MANTISSA_SHARED Vec<float> normal_exp(Vec<float> x) {
   const V n = shifted - 0x1.8p23;
   const V r = fma(n, -1.4286068203094173e-6, fma(n, -0.693145751953125, x));  // n times the first part of ln 2 is exact
   const V square = r * r;
-  const V tail = fma(fma(fma(r, 1.0 / 5040, 1.0 / 720), square, fma(r, 1.0 / 120, 1.0 / 24)), square, fma(r, 1.0 / 6, 0.5));
+  const V tail =
+      fma(fma(fma(r, 1.0 / 5040, 1.0 / 720), square, fma(r, 1.0 / 120, 1.0 / 24)), square, fma(r, 1.0 / 6, 0.5));
   return Native<float>(Bits((1.0 + fma(tail, square, r)).v) + (Bits(shifted.v) << 23));
 }
 MANTISSA_SHARED Vec<double> normal_exp(Vec<double> x) { return Eigen::internal::pexp(Packet<double>(x.v)); }
