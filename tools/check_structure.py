@@ -1,6 +1,7 @@
 #!/usr/bin/env python3
-"""Check the rules that a compiler cannot: which way includes point, that every op is in the test table, and that no
-object built for one instruction set could lend its code to another. Usage: check_structure.py SIMD_OBJECT..."""
+"""Check the rules that a compiler cannot: which way includes point, that every op is in the test table, that every
+public name is in the docs, and that no object built for one instruction set could lend its code to another.
+Usage: check_structure.py SIMD_OBJECT..."""
 
 from __future__ import annotations
 
@@ -54,6 +55,26 @@ def untested_ops() -> Iterator[str]:
             yield f"{op} has no row in the op table"
 
 
+def undocumented_names() -> Iterator[str]:
+    manual = set(re.findall(r"\w+", "".join(path.read_text() for path in Path("docs").glob("*.md"))))
+    headers = [SRC / "mantissa_eigen.h"]
+    for header in headers:
+        text = header.read_text()
+        included = {(header.parent / name).resolve() for name in re.findall(r'^#include "(.*)"', text, re.M)}
+        headers += sorted(included - set(headers))
+        text = re.sub(
+            r"^namespace (mantissa::)?detail \{\n([^\n]*\n\}\n|.*?^\}  // namespace)", "", text, flags=re.M | re.S
+        )
+        text = re.sub(r"//.*", "", re.sub(r"^ private:.*?^\};", "", text, flags=re.M | re.S))
+        for name in re.findall(
+            r"^ {0,2}(?:(?:class|struct|enum class) (?=\w+[^;\n]*\{)|[\w:<>&*]+(?: [\w:<>&*]+)* (?=\w+\())(\w+)",
+            text,
+            re.M,
+        ):
+            if name not in manual | {"operator", "requires"}:
+                yield f"{name} in src/{header.relative_to(SRC)} is public, but the docs do not name it"
+
+
 def shared_symbols(objects: list[str]) -> Iterator[str]:
     """The linker keeps one copy of each weak function, so each must carry its instruction set in its name."""
     for path in objects:
@@ -67,7 +88,7 @@ def shared_symbols(objects: list[str]) -> Iterator[str]:
 
 
 def main() -> None:
-    problems = [*include_problems(), *untested_ops(), *shared_symbols(sys.argv[1:])]
+    problems = [*include_problems(), *untested_ops(), *undocumented_names(), *shared_symbols(sys.argv[1:])]
     if problems:
         sys.exit("\n".join(problems))
 
