@@ -11,8 +11,16 @@ file(MAKE_DIRECTORY "${work}")
 foreach(part Makefile src tools)
   file(CREATE_LINK "${CMAKE_CURRENT_SOURCE_DIR}/${part}" "${work}/${part}" SYMBOLIC)
 endforeach()
+set(flags "${CMAKE_CXX_FLAGS}")
+foreach(pair "--sysroot=;SYSROOT" "--target=;CXX_COMPILER_TARGET" "-isysroot ;OSX_SYSROOT" "-arch ;OSX_ARCHITECTURES"
+             "-mmacosx-version-min=;OSX_DEPLOYMENT_TARGET")
+  list(POP_FRONT pair flag setting)
+  if(CMAKE_${setting})
+    string(APPEND flags " ${flag}${CMAKE_${setting}}")
+  endif()
+endforeach()
 set(make "${CMAKE_COMMAND}" -E env --unset=MAKEFLAGS --unset=MAKELEVEL "${MANTISSA_MAKE}" -C "${work}" BUILD=build
-    "CXX=${CMAKE_CXX_COMPILER}" "CXXFLAGS=${CMAKE_CXX_FLAGS}" ${MANTISSA_OPTIONS})
+    "CXX=${CMAKE_CXX_COMPILER}" "CXXFLAGS=${flags}" ${MANTISSA_OPTIONS})
 
 execute_process(COMMAND ${make} build/mantissa.pc OUTPUT_QUIET COMMAND_ERROR_IS_FATAL ANY)
 include("${work}/build/mantissa-config.cmake")

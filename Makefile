@@ -19,7 +19,7 @@ endif
 
 # ---- Flags
 
-ifneq ($(filter x86_64%,$(shell $(CXX) -dumpmachine)),)
+ifneq ($(filter x86_64%,$(shell $(CXX) $(CXXFLAGS) -dumpmachine)),)
 ISAS ?= baseline avx2 avx512
 else
 ISAS ?= baseline

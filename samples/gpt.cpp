@@ -85,9 +85,22 @@ static Arguments completed(Arguments args) {
     std::vector<io::Part> parts;
     for (std::size_t i = 0; i < saved.size(); ++i) parts.emplace_back(run_flags[i], saved[i]);
     io::load_checkpoint(args.text(args.text("resume") == "on" ? "checkpoint" : "resume"), parts);
-    for (std::size_t i = 0; i < saved.size(); ++i) args.set_default(run_flags[i], saved[i]);
+    for (std::size_t i = 0; i < saved.size(); ++i) {
+      args.set_default(run_flags[i], saved[i]);
+      if (run_flags[i] == "heads" && args.text("heads") != saved[i]) {  // the one size that no weight's shape shows
+        throw support::UsageError("the checkpoint has --heads " + saved[i]);
+      }
+    }
   }
   if (args.is_set("text") && args.is_set("tokens")) throw support::UsageError("pass --text or --tokens, not both");
+  if (const std::string& path = args.text("checkpoint");
+      std::filesystem::is_regular_file(path) && std::filesystem::file_size(path) > 0) {
+    try {
+      io::load_metadata(path).at("mantissa.version");
+    } catch (const std::exception&) {
+      throw support::UsageError("--checkpoint would replace " + path + ", which is no checkpoint");
+    }
+  }
   // What is only needed after the training should not fail only then.
   args.number("temperature");
   args.integer("generate");

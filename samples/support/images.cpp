@@ -75,7 +75,7 @@ ImageData load_fashion_mnist(const std::string& folder) {
 }
 
 ImageData generate_images() {
-  const Tensor patterns = 8 * randn({classes, 28, 28});
+  const Tensor patterns = reshape(expand(16 * randn({classes, 7, 1, 7, 1}), {classes, 7, 4, 7, 4}), {classes, 28, 28});
   auto draw = [&](std::int64_t count) {
     const Tensor labels = randint(0, classes, {count});
     return Images{(128 + index_select(patterns, 0, labels) + 60 * randn({count, 28, 28})).to(DType::u8), labels};

@@ -35,14 +35,14 @@ class Fp8State::Use final : public Quantizer {
 
  private:
   void report() {
-    Seen& seen = state_->seen;
+    Seen& step = state_->seen;
     for (std::size_t role = 0; role < ranges_.size(); ++role) {
       const Tensor range = std::exchange(ranges_[role], {});
       if (!range.defined()) continue;  // an earlier backward has reported it
-      seen.saturated = seen.saturated.defined() ? seen.saturated + range[1] : range[1];
-      if (!layer_ || seen.evaluations > 1) continue;
-      auto known = std::ranges::find(seen.amaxes, layer_, [](const auto& each) { return each.first; });
-      if (known == seen.amaxes.end()) known = seen.amaxes.insert(known, {layer_, {}});
+      step.saturated = step.saturated.defined() ? step.saturated + range[1] : range[1];
+      if (!layer_ || step.evaluations > 1) continue;
+      auto known = std::ranges::find(step.amaxes, layer_, [](const auto& each) { return each.first; });
+      if (known == step.amaxes.end()) known = step.amaxes.insert(known, {layer_, {}});
       Tensor& amax = known->second[role];
       amax = amax.defined() ? maximum(amax, range[0]) : range[0];
     }

@@ -177,21 +177,30 @@ class Optimizers {
 
 class Precision;
 
+}  // namespace mantissa::amp
+
+namespace mantissa::detail {
+
 /// What every `CompiledStep` is, whatever its closure.
 class StepPrograms : public Programs {
  protected:
-  StepPrograms(const Precision& precision, const Optimizers& optimizers, const StepOptions& options);
+  StepPrograms(const amp::Precision& precision, const amp::Optimizers& optimizers, const amp::StepOptions& options);
   /// The closure takes the arguments, and the index of a micro-batch.
-  StepReport run(detail::Arguments arguments,
-                 const std::function<std::vector<Tensor>(const std::vector<Tensor>&, std::int64_t)>& closure) const;
+  amp::StepReport run(
+      Arguments arguments,
+      const std::function<std::vector<Tensor>(const std::vector<Tensor>&, std::int64_t)>& closure) const;
 
  private:
-  std::shared_ptr<detail::StepProgram> step_;
+  std::shared_ptr<StepProgram> step_;
 };
+
+}  // namespace mantissa::detail
+
+namespace mantissa::amp {
 
 /// What `Precision::compile` returns. The optimizers must outlive it, and stay where they are.
 template <class Closure>
-class CompiledStep : public StepPrograms {
+class CompiledStep : public detail::StepPrograms {
  public:
   /// Takes one training step, exactly as `Precision::step` would.
   template <class... Given>

@@ -89,7 +89,7 @@ void GradScaler::update() {
   Verdict verdict{std::exchange(state_->loss_finite, {})};
   for (const auto& unscaled : std::exchange(state_->unscaled, {})) verdict.apply = both(verdict.apply, unscaled.apply);
   state_->scale.adjust(verdict);
-  if (Observer* observer = modes.previous().observer) observer->stepped({}, verdict.apply.item() != 0);
+  if (Observer* observer = modes.previous().observer) observer->stepped({}, verdict.apply.item() != 0, false);
   state_->streak.count("GradScaler::update", verdict);
 }
 

@@ -56,15 +56,8 @@ void set_up(PrecisionState& state, const std::vector<Member>& members) {
     }
     state.fit(setup_op, member.tensor.device());
   }
-  for (const Member& member : members) {
-    const DType target = member.target(*state.mode);
-    if (!is_floating(member.tensor.dtype()) || promote_types(member.tensor.dtype(), target) == target) continue;
-    const Tensor value = member.tensor.detach();
-    if (const Tensor lost = isfinite(value) && !isfinite(value.to(target)); any(lost).item() != 0) {
-      fail(setup_op, "parameter ", member.name, " reaches ", max(where(lost, abs(value), 0)).item(), ", which ", target,
-           " cannot hold: exclude it, or use a mode with more range");
-    }
-  }
+  for (const Member& member : members)
+    require_in_range(setup_op, member.name, member.tensor, member.target(*state.mode));
   std::set<const TensorState*> held;
   for (const Tensor& tensor : state.held) held.insert(&state_of(tensor));
   for (const Member& member : members) {

@@ -61,12 +61,22 @@ void warn_of_unused_names(const amp::AutocastState& context) {
 }  // namespace
 
 amp::StepReport told_to_observer(amp::StepReport report) {
-  if (Observer* observer = thread_state().observer) observer->stepped(report.loss(), report.applied());
+  if (Observer* observer = thread_state().observer)
+    observer->stepped(report.loss(), report.applied(), report.skip_reason() == amp::SkipReason::no_loss);
   return report;
 }
 
 Step::Step(PrecisionState& precision, const amp::Optimizers& optimizers, const amp::StepOptions& options)
     : precision_(precision), optimizers_(optimizers.list_), options_(options) {
+  try {
+    prepare();
+  } catch (const std::exception& error) {
+    if (precision_.replicas) precision_.replicas->give_up(error.what());
+    throw;
+  }
+}
+
+void Step::prepare() {
   const Unrecorded at_once;
   if (optimizers_.empty() || std::ranges::count(optimizers_, nullptr) > 0) fail(step_op, "got no optimizer");
   for (optim::Optimizer* optimizer : optimizers_) {
@@ -96,7 +106,7 @@ Step::Step(PrecisionState& precision, const amp::Optimizers& optimizers, const a
       fail(step_op, "a micro-batch's weight must be finite and not negative, but is ", weight);
     }
   }
-  scale_ = precision.loss_scale();
+  scale_ = precision_.loss_scale();
 }
 
 Step::~Step() {
@@ -113,7 +123,8 @@ amp::StepReport Step::run(const std::function<amp::StepReport()>& gradients) {
 amp::StepReport Step::agreed(const std::function<amp::StepReport()>& gradients) {
   if (!precision_.replicas) return gradients();
   amp::StepReport report;
-  Share share{parameters_, statistics, precision_.fp8.get()};
+  Share share{parameters_, statistics, precision_.fp8.get(), {}};
+  for (const optim::Optimizer* each : optimizers_) share.optimizers += text(" ", each->step_count(), " ", each->lr());
   precision_.replicas->agree(share, [&] {
     report = gradients();
     share.loss = report.loss_;
@@ -275,8 +286,9 @@ amp::StepReport Step::run_many_evaluations(optim::ClosureOptimizer& optimizer,
 
 /// What follows the update: running statistics, the FP8 scales, the loss scale, and the count of skips.
 amp::StepReport Step::finish(amp::StepReport report) {
+  if (report.loss_.defined()) statistics.commit(report.applied_);
+  if (precision_.replicas) precision_.replicas->end_step();
   if (!report.loss_.defined()) return report;
-  statistics.commit(report.applied_);
   if (!std::exchange(precision_.checked_keep_list, true)) warn_of_unused_names(precision_.context);
   if (precision_.fp8) {
     // The second half of a step by hand may follow another optimizer's, which has taken the products.
@@ -357,6 +369,7 @@ void Precision::backward(const Tensor& loss, const GradOptions& options) {
   if (state_->fp8 && state_->pending.empty()) state_->fp8->forget_pending();
   PrecisionState::Pending pending{sum(loss.detach().to(compute_type(loss.dtype())))};
   thread_state().observer = modes.previous().observer;
+  thread_state().place = modes.previous().place;
   scaled_backward(*state_, loss, options, [&](const Keeper& keeper, Tensor gradient) {
     pending.tensors.emplace_back(keeper, keeper->clears);
     store_gradient(keeper, unscaled(std::move(gradient), state_->loss_scale()));

@@ -30,6 +30,7 @@ class Step {
   std::function<void(const Keeper&, Tensor)> store_other = store_gradient;
 
  private:
+  void prepare();
   amp::StepReport agreed(const std::function<amp::StepReport()>& gradients);
   double total_weight() const;
   bool is_ours(const Keeper& tensor) const;

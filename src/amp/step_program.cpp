@@ -116,7 +116,10 @@ class StepProgram {
       others.push_back(has_one_owner(gradient) ? std::move(gradient) : clone(gradient));
     });
     auto differentiate = [&] {
-      return step.differentiate([&](std::int64_t index) { return request.closure(inputs, index); });
+      return step.differentiate([&](std::int64_t index) {
+        const Scoped users(recorder()->runs_users_code, true);
+        return request.closure(inputs, index);
+      });
     };
     amp::StepReport report;
     try {
@@ -178,12 +181,13 @@ class StepProgram {
 
 }  // namespace detail
 
-amp::StepPrograms::StepPrograms(const Precision& precision, const Optimizers& optimizers, const StepOptions& options)
+detail::StepPrograms::StepPrograms(const amp::Precision& precision, const amp::Optimizers& optimizers,
+                                   const amp::StepOptions& options)
     : step_(std::make_shared<detail::StepProgram>(detail::PrecisionAccess::state(precision), optimizers, options,
                                                   replayer_)) {}
 
-amp::StepReport amp::StepPrograms::run(detail::Arguments arguments,
-                                       const detail::StepProgram::Function& closure) const {
+amp::StepReport detail::StepPrograms::run(detail::Arguments arguments,
+                                          const detail::StepProgram::Function& closure) const {
   return detail::told_to_observer(step_->run(arguments, closure));
 }
 

@@ -26,10 +26,12 @@ class Observer {
   virtual void scales(const Tensor& /*loss*/, const Tensor& /*scale*/, bool /*is_dynamic*/) {}
   /// `is_loss` tells `backward` from `grad`.
   virtual void walks(const Tensor& /*output*/, bool /*is_loss*/) {}
-  /// A training step has ended. With no loss, that of the latest `backward` counts.
-  virtual void stepped(std::optional<double> /*loss*/, bool /*applied*/) {}
+  /// A training step has ended. Unless a loss is given, that of the latest `backward` counts. It is empty if its
+  /// closure had none.
+  virtual void stepped(std::optional<double> /*loss*/, bool /*applied*/, bool /*is_empty*/) {}
 
   bool is_looking = true;
+  Place root = Place().resolved();  // of the ops that are in no module or scope
 
  protected:
   ~Observer() = default;
@@ -39,6 +41,13 @@ class Observer {
 inline Observer* observing() {
   Observer* observer = thread_state().observer;
   return observer && observer->is_looking ? observer : nullptr;
+}
+
+/// Where this thread's ops are counted, or null if nobody needs that.
+inline Place* counting_place() {
+  Place* place = thread_state().place;
+  if (Observer* observer = observing()) return place ? place : &observer->root;
+  return place && place->is_counting ? place : nullptr;
 }
 
 }  // namespace mantissa::detail

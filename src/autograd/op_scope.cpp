@@ -8,7 +8,7 @@
 namespace mantissa::detail {
 
 OpScope::OpScope(const OpInfo& op, std::span<Tensor* const> inputs, Inputs need) {
-  if (const Place* place = thread_state().place; place && (place->is_counting || observing())) locate(op.name, inputs);
+  if (Place* place = counting_place(); place && !in_op_.previous()) locate(place->next_site(op.name), inputs);
   const Array* first = nullptr;
   DType excluded = DType::boolean;
   for (const Tensor* input : inputs) {
@@ -34,9 +34,7 @@ OpScope::OpScope(const OpInfo& op, std::span<Tensor* const> inputs, Inputs need)
   }
 }
 
-void OpScope::locate(const char* op, std::span<Tensor* const> inputs) {
-  if (in_op_.previous()) return;
-  std::string site = thread_state().place->next_site(op);
+void OpScope::locate(std::string site, std::span<Tensor* const> inputs) {
   static const FixedPolicy in_f32(DType::f32);
   if (asked_ && asked_->keep && asked_->keep->has(site)) asked_ = &in_f32;
   exceptions_ = std::uncaught_exceptions();

@@ -145,7 +145,7 @@ class OpScope {
   Tensor simulating_gradient(Tensor result, std::int64_t axis) const;
 
  private:
-  void locate(const char* op, std::span<Tensor* const> inputs);
+  void locate(std::string site, std::span<Tensor* const> inputs);
   std::shared_ptr<Quantizer> simulation() const;
 
   Scoped<const Policy*> policy_{thread_state().policy, nullptr};

@@ -34,6 +34,23 @@ void reclaim(Replay& replay) {
   }
 }
 
+/// A recording sees each argument as a leaf of its own, which would give wrong derivatives for one that is not.
+void require_independent(Arguments arguments, const Code& code) {
+  for (const Tensor& given : arguments) {
+    if (!given.defined() || !given.requires_grad()) continue;
+    const TensorState& state = state_of(given);
+    const bool is_captured = std::ranges::any_of(code.buffers, [&](const Buffer& buffer) {
+      return buffer.home == Home::outside && buffer.original.lock() == state.array.storage();
+    });
+    if (state.entry->is_leaf() && !is_captured &&
+        std::ranges::count(arguments, Access::state(given), Access::state) == 1)
+      continue;
+    fail("compile", "cannot record a gradient with an argument that ",
+         state.entry->is_leaf() ? "the function also has in another way" : "has a history", ", ", state.array,
+         ": compute it inside, or pass its detach().requires_grad_()");
+  }
+}
+
 Results make_results(const Replay& replay) {
   auto lists = std::make_shared<std::vector<Tensors>>();
   const Value* value = replay.program.code().results.data();
@@ -155,6 +172,7 @@ Results Replayer::run(Arguments arguments, std::optional<Device> device,
 
   Replay& replay = replays_.front();
   const Code& code = replay.program.code();
+  if (replay.differentiates) require_independent(arguments, code);
   backend(code.device).poll();
   if (!workspace_.defined() || workspace_.device() != code.device || workspace_.bytes() < code.workspace_bytes) {
     for (Replay& each : replays_) each.lent.assign(each.lent.size(), {});
@@ -206,8 +224,10 @@ std::shared_ptr<const Tensors> Programs::run(Arguments arguments,
   }
   const Scoped unobserved(thread_state().observer, nullptr);
   const std::lock_guard lock(replayer_->mutex);
-  const Results results =
-      replayer_->run(arguments, {}, [&](const Tensors& inputs) { return Traced{{function(inputs)}}; });
+  const Results results = replayer_->run(arguments, {}, [&](const Tensors& inputs) {
+    recorder()->runs_users_code = true;
+    return Traced{{function(inputs)}};
+  });
   return {results, results->data()};
 }
 

@@ -33,9 +33,10 @@ class Replayer {
       bool requires_grad;
     };
 
-    explicit Replay(Recorder&& recording) : program(std::move(recording)) {}
+    explicit Replay(Recorder&& recording) : differentiates(recording.has_walked), program(std::move(recording)) {}
     bool suits(Arguments given) const;
 
+    bool differentiates;
     Program program;
     std::vector<Argument> arguments;
     std::shared_ptr<const Policy> policy = current_policy();

@@ -5,7 +5,7 @@
 #include <atomic>
 
 #include "../tensor/kernels.h"
-#include "../tensor/thread_state.h"
+#include "../tensor/program/recorder.h"
 #include "creation.h"
 #include "observer.h"
 #include "ops.h"
@@ -157,6 +157,8 @@ class Walk {
   /// Leaves the gradients of the targets in their steps.
   void run(bool is_loss) {
     plan();
+    if (is_loss && modes_.previous().place) modes_.previous().place->restart_count();  // a loop starts its next pass
+    if (recorder()) recorder()->has_walked = true;
     if (Observer* observer = thread_state().observer) observer->walks(output_, is_loss);
     add(steps.front(), seed(options_.seed));
     for (Step& step : steps) {

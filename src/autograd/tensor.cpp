@@ -10,6 +10,17 @@ namespace mantissa {
 
 using namespace detail;
 
+namespace {
+
+TensorState& with_gradient(const Tensor& tensor, const char* op) {
+  if (recorder() && recorder()->runs_users_code) {
+    refuse_in_recording(op, "the use of a stored gradient", "do it between the calls, or pass the gradient in");
+  }
+  return state_of(tensor, op);
+}
+
+}  // namespace
+
 const Shape& Tensor::shape() const { return array_of(*this, "shape").shape(); }
 const Shape& Tensor::strides() const { return array_of(*this, "strides").strides(); }
 DType Tensor::dtype() const { return array_of(*this, "dtype").dtype(); }
@@ -91,16 +102,16 @@ void Tensor::backward(const GradOptions& options) const {
   detail::backward(*this, options, store_gradient);
 }
 void Tensor::backward(const Tensor& seed) const { backward(GradOptions{.seed = seed}); }
-Tensor Tensor::grad() const { return state_of(*this, "grad").grad; }
+Tensor Tensor::grad() const { return with_gradient(*this, "grad").grad; }
 
 void Tensor::zero_grad() const {
-  TensorState& state = state_of(*this, "zero_grad");
+  TensorState& state = with_gradient(*this, "zero_grad");
   state.grad = {};
   ++state.clears;
 }
 
 void Tensor::set_grad(const Tensor& grad) const {
-  TensorState& state = state_of(*this, "set_grad");
+  TensorState& state = with_gradient(*this, "set_grad");
   if (!grad.defined()) return zero_grad();
   if (!is_floating(dtype())) fail("set_grad", "only floating tensors have gradients, but got ", state.array);
   const DType wanted = state.entry ? state.entry->grad_dtype : dtype();

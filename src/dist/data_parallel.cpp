@@ -11,39 +11,21 @@
 namespace mantissa::detail {
 namespace {
 
-/// While it lasts, this rank draws from a stretch of the generator that is its own, so that dropout differs among the
-/// ranks. Afterwards all go on from one place.
-class OwnRandomNumbers {
- public:
-  explicit OwnRandomNumbers(int rank) : offset_(static_cast<std::uint64_t>(rank) << 48) {
-    read(common_);
-    move_to(common_[1] + offset_);
-  }
-  /// Goes back to the common stretch, and says how far this rank has drawn.
-  std::uint64_t end() {
-    std::uint64_t now[2];
-    read(now);
-    const std::uint64_t draws = now[0] == common_[0] ? now[1] - offset_ - common_[1] : 0;  // a closure may seed
-    skip(draws);
-    return draws;
-  }
-  void skip(std::uint64_t draws) const { move_to(common_[1] + draws); }
+constexpr const char* exchange_op = "Precision::step";
 
- private:
-  void read(std::uint64_t* words) {
-    const Array state = save_generator();
-    device_ = state.device();
-    state.to_host(words);
-  }
-  void move_to(std::uint64_t counter) const {
-    const std::uint64_t words[] = {common_[0], counter};
-    restore_generator(Array::from_host(words, {2}, DType::i64, device_));
-  }
-
-  std::uint64_t offset_;
-  std::uint64_t common_[2] = {};
-  Device device_;
+struct GeneratorState {
+  std::uint64_t seed = 0, counter = 0;
 };
+
+GeneratorState read_generator() {
+  GeneratorState state;
+  save_generator().to_host(&state);
+  return state;
+}
+
+void write_generator(GeneratorState state, Device device) {
+  restore_generator(Array::from_host(&state, {2}, DType::i64, device));
+}
 
 }  // namespace
 
@@ -51,35 +33,71 @@ std::string layout_of(const std::vector<Tensor>& tensors) {
   return listed(tensors, [](const Tensor& tensor) { return text(array_of(tensor, "World")); });
 }
 
+void DataParallel::adopt(const std::vector<Tensor>& parameters, const std::vector<Tensor>& buffers) {
+  for (const Tensor& parameter : parameters) parameters_.insert(Access::state(parameter));
+  for (const Tensor& buffer : buffers) {
+    if (std::ranges::count(buffers_, Access::state(buffer), Access::state) == 0) buffers_.push_back(buffer);
+  }
+  end_step();
+}
+
+void DataParallel::give_up(const char* why) { ranks_->report_failure(exchange_op, why); }
+
+void DataParallel::end_step() {
+  if (own_generator_.defined()) restore_generator(std::exchange(own_generator_, {}));
+  versions_.clear();
+  for (const Tensor& buffer : buffers_) versions_.push_back(array_of(buffer).storage()->version);
+}
+
 void DataParallel::agree(Share& share, const std::function<void()>& evaluate) {
-  const char* op = "Precision::step";
-  Ranks::Greeting own = Ranks::greeting(op, layout_of(share.parameters));
-  std::optional<OwnRandomNumbers> random;
-  auto give_up = [&](const char* why) {
-    ranks_->report_failure(op, why);
-    if (random) random->skip(0);
+  // Meanwhile each rank draws from a stretch of the generator that is its own, so that dropout differs among them.
+  const Device device = share.parameters.front().device();
+  const std::uint64_t offset = static_cast<std::uint64_t>(ranks_->rank) << 48;
+  const std::int64_t failed_meetings = ranks_->failed_meetings;
+  const GeneratorState before = read_generator();
+  GeneratorState after;
+  auto abandon = [&](const char* why) {
+    if (ranks_->failed_meetings == failed_meetings) give_up(why);  // or else all know already
+    write_generator(before, device);
   };
   try {
-    random.emplace(ranks_->rank);
+    for (const Tensor& parameter : share.parameters) {
+      if (parameters_.contains(Access::state(parameter))) continue;
+      fail(exchange_op, "the parameter ", array_of(parameter),
+           " may differ among the ranks: pass its model to World::join");
+    }
+    write_generator({before.seed, before.counter + offset}, device);
     evaluate();
-    own.draws = random->end();  // which also waits for the device, and throws what it has found
+    after = read_generator();  // which also waits for the device, and throws what it has found
   } catch (const std::exception& error) {
-    give_up(error.what());
+    abandon(error.what());
     throw;
   } catch (...) {
-    give_up("");
+    abandon("");
     throw;
   }
-  own.weight = share.loss.defined() ? ranks_->weight.value_or(share.usual_weight) * share.used : 0;
 
-  random->skip(0);
+  Ranks::Greeting own = Ranks::greeting(exchange_op, layout_of(share.parameters) + share.optimizers);
+  own.weight = share.loss.defined() ? ranks_->weight.value_or(share.usual_weight) * share.used : 0;
+  own.seed = after.seed;
+  own.counter = after.counter >= offset ? after.counter - offset : after.counter;  // a closure may seed
+  write_generator(before, device);
+  const std::vector<Ranks::Greeting> all = ranks_->meet(own);
+
+  // Ranks with one seed go on from one place, however much each has drawn. An update may round at random, so a rank
+  // that has a seed of its own borrows that of rank 0 for it.
+  auto farthest = [&](std::uint64_t seed) {
+    GeneratorState state{seed, 0};
+    for (const Ranks::Greeting& each : all)
+      state.counter = std::max(state.counter, each.seed == seed ? each.counter : 0);
+    return state;
+  };
+  write_generator(farthest(own.seed), device);
+  own_generator_ = own.seed == all[0].seed ? Array() : save_generator();
+  if (own_generator_.defined()) write_generator(farthest(all[0].seed), device);
+
   double total = 0;
-  std::uint64_t draws = 0;
-  for (const Ranks::Greeting& each : ranks_->meet(own)) {
-    total += each.weight;
-    draws = std::max(draws, each.draws);
-  }
-  random->skip(draws);
+  for (const Ranks::Greeting& each : all) total += each.weight;
   if (total > 0) return average(share, own.weight / total);
   share.loss = {};
 }
@@ -94,7 +112,10 @@ void DataParallel::average(Share& share, double part) const {
   std::vector<double> figures{part > 0 ? part * share.loss.item() : 0,
                               share.saturated.defined() ? share.saturated.item() : 0};
   for (const Tensor& parameter : share.parameters) figures.push_back(part > 0 && parameter.grad().defined() ? 1 : 0);
-  for (const Tensor& buffer : buffers) figures.push_back(part > 0 && is_pending(buffer) ? 1 : 0);
+  for (std::size_t i = 0; i < buffers_.size(); ++i) {  // outside a step's closure, a statistic is written at once
+    figures.push_back(part > 0 && is_pending(buffers_[i]) ? 1 : 0);
+    figures.push_back(array_of(buffers_[i]).storage()->version != versions_[i] ? 1 : 0);
+  }
   const Tensor totals = tensor(figures, DType::f64);
   ranks_->sum({array_of(totals)}, 1);
   share.loss = totals[0].to(device);
@@ -114,17 +135,22 @@ void DataParallel::average(Share& share, double part) const {
     arrays.push_back(array_of(gradient));
   }
   std::vector<std::pair<Tensor, Tensor>> statistics;
-  for (const Tensor& buffer : buffers) {
-    if (*anyone_has++ == 0) continue;
-    arrays.push_back(array_of(
-        statistics.emplace_back(buffer, mantissa::clone(share.statistics.value_of(buffer).to(DType::f64))).second));
+  std::vector<std::pair<Tensor, Tensor>> written;
+  for (const Tensor& buffer : buffers_) {
+    if (*anyone_has++ != 0) statistics.emplace_back(buffer, share.statistics.value_of(buffer));
+    if (*anyone_has++ != 0) written.emplace_back(buffer, buffer);
+  }
+  for (auto* list : {&statistics, &written}) {
+    for (auto& [buffer, value] : *list) arrays.push_back(array_of(value = mantissa::clone(value.to(DType::f64))));
   }
   ranks_->sum(arrays, part);
-  for (auto& [buffer, value] : statistics)
-    value = (is_floating(buffer.dtype()) ? value : round(value)).to(buffer.dtype());
+  for (auto* list : {&statistics, &written}) {
+    for (auto& [buffer, value] : *list) value = (is_floating(buffer.dtype()) ? value : round(value)).to(buffer.dtype());
+  }
+  for (const auto& [buffer, value] : written) buffer.copy_(value);
   for (const auto& pending : share.statistics.values) {  // a statistic of no joined model stays this rank's own
     if (std::ranges::none_of(
-            buffers, [&](const Tensor& buffer) { return array_of(buffer).is_same_view(array_of(pending.first)); }))
+            buffers_, [&](const Tensor& buffer) { return array_of(buffer).is_same_view(array_of(pending.first)); }))
       statistics.push_back(pending);
   }
   share.statistics.values = std::move(statistics);

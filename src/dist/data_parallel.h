@@ -2,6 +2,8 @@
 // sees the same gradients, scales and random numbers.
 #pragma once
 
+#include <set>
+
 #include "../amp/replicas.h"
 #include "ranks.h"
 
@@ -12,12 +14,20 @@ class DataParallel final : public Replicas {
   explicit DataParallel(std::shared_ptr<Ranks> ranks) : ranks_(std::move(ranks)) {}
   void agree(Share& share, const std::function<void()>& evaluate) override;
 
-  std::vector<Tensor> buffers;  // those that may be running statistics
+  void give_up(const char* why) override;
+  void end_step() override;
+
+  /// These are equal on all ranks now.
+  void adopt(const std::vector<Tensor>& parameters, const std::vector<Tensor>& buffers);
 
  private:
   void average(Share& share, double part) const;
 
   std::shared_ptr<Ranks> ranks_;
+  std::set<std::shared_ptr<TensorState>> parameters_;
+  std::vector<Tensor> buffers_;
+  std::vector<std::uint64_t> versions_;  // of the buffers, when they were last equal
+  Array own_generator_;                  // while the update borrows that of rank 0
 };
 
 /// The dtypes and shapes of some tensors, which must be the same on all ranks.

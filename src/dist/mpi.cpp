@@ -3,6 +3,9 @@
 #include <mpi.h>
 
 #include <algorithm>
+#include <cstring>
+#include <thread>
+#include <vector>
 
 #include "../tensor/message.h"
 #include "transport.h"
@@ -16,6 +19,12 @@ void check_mpi(int status) {
   int length = 0;
   MPI_Error_string(status, description, &length);
   fail("World", "MPI failed: ", std::string_view(description, length));
+}
+
+bool has_ended() {
+  int is_over = 0;
+  MPI_Finalized(&is_over);
+  return is_over != 0;
 }
 
 /// It has a communicator of its own, so its messages never meet the host's.
@@ -34,12 +43,27 @@ class Mpi final : public Transport {
     MPI_Comm_free(&machine);
   }
   ~Mpi() override {
+    if (has_ended() || is_abandoned_) return;
     MPI_Comm_free(&ranks_);
     if (starts_) MPI_Finalize();
   }
 
   void gather(const void* own, void* all, std::size_t bytes) override {
-    check_mpi(MPI_Allgather(own, static_cast<int>(bytes), MPI_BYTE, all, static_cast<int>(bytes), MPI_BYTE, ranks_));
+    MPI_Request request = start_gather(own, all, bytes);
+    check_mpi(MPI_Wait(&request, MPI_STATUS_IGNORE));
+  }
+
+  void say_farewell(const void* own, std::size_t bytes, bool has_failed) override {
+    if (has_ended()) return;
+    static std::vector<char> room;  // an abandoned request still points to it
+    room.resize((size + 1) * bytes);
+    std::memcpy(room.data(), own, bytes);
+    MPI_Request request = start_gather(room.data(), room.data() + bytes, bytes);
+    const double deadline = MPI_Wtime() + 5;
+    for (int is_done = 0; is_done == 0 && !is_abandoned_; std::this_thread::sleep_for(std::chrono::milliseconds(1))) {
+      check_mpi(MPI_Test(&request, &is_done, MPI_STATUS_IGNORE));
+      is_abandoned_ = is_done == 0 && has_failed && MPI_Wtime() > deadline;  // then mpirun ends the job at our exit
+    }
   }
 
   void broadcast(void* data, std::size_t bytes) override {
@@ -60,7 +84,15 @@ class Mpi final : public Transport {
   }
 
  private:
+  MPI_Request start_gather(const void* own, void* all, std::size_t bytes) {
+    MPI_Request request{};
+    check_mpi(MPI_Iallgather(own, static_cast<int>(bytes), MPI_BYTE, all, static_cast<int>(bytes), MPI_BYTE, ranks_,
+                             &request));
+    return request;
+  }
+
   bool starts_;
+  bool is_abandoned_ = false;
   MPI_Comm ranks_{};
   std::vector<double> own_;
 };
@@ -69,10 +101,8 @@ class Mpi final : public Transport {
 
 std::unique_ptr<Transport> connect_ranks() {
   int is_started = 0;
-  int is_over = 0;
   MPI_Initialized(&is_started);
-  MPI_Finalized(&is_over);
-  if (is_over != 0) fail("World", "MPI has ended, and cannot start again: keep one World for the whole program");
+  if (has_ended()) fail("World", "MPI has ended, and cannot start again: keep one World for the whole program");
   return is_started != 0 || is_launched() ? std::make_unique<Mpi>(is_started == 0) : nullptr;
 }
 

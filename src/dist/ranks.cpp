@@ -42,6 +42,7 @@ std::vector<Ranks::Greeting> Ranks::meet(const Greeting& own) {
   refuse_in_recording(own.op, "an exchange among the ranks", "make it between steps");
   if (has_ended_) fail(own.op, "a rank has left, or the World is gone");
   std::vector<Greeting> all = gather(own);
+  ++failed_meetings;
   for (int other = 0; other < size; ++other) {
     const Greeting& theirs = all[other];
     const char* failure = theirs.failure;
@@ -55,9 +56,11 @@ std::vector<Ranks::Greeting> Ranks::meet(const Greeting& own) {
       fail(own.op, "rank ", rank, " is here, but rank ", other, " is in ", op, ": all must make the same calls");
     if (all[other].signature != own.signature) {
       fail(own.op, "ranks ", rank, " and ", other,
-           " differ in their tensors' shapes or dtypes, their precision, or their instruction set (see MANTISSA_ISA)");
+           " differ in their tensors' shapes or dtypes, their precision, their optimizers' step counts or rates, or "
+           "their instruction set (see MANTISSA_ISA)");
     }
   }
+  --failed_meetings;
   return all;
 }
 
@@ -71,8 +74,7 @@ void Ranks::leave(bool has_failed) {
   Greeting own = greeting(farewell, "");
   if (has_failed) std::snprintf(own.failure, sizeof own.failure, " with an exception");
   const std::unique_ptr<Transport> transport = std::move(transport_);
-  std::vector<Greeting> all(size);
-  if (!std::exchange(has_ended_, true) && transport) transport->gather(&own, all.data(), sizeof own);
+  if (!std::exchange(has_ended_, true) && transport) transport->say_farewell(&own, sizeof own, has_failed);
 }
 
 void Ranks::sum(const std::vector<Array>& arrays, double factor) {

@@ -19,7 +19,7 @@ class Ranks {
     char failure[320];        // empty if there was none
     std::uint64_t signature;  // of the sizes and dtypes that it will exchange
     double weight;
-    std::uint64_t draws;
+    std::uint64_t seed, counter;  // of its generator
   };
   static Greeting greeting(const char* op, const std::string& description);
 
@@ -36,6 +36,7 @@ class Ranks {
 
   int rank = 0, size = 1;
   std::optional<double> weight;
+  std::int64_t failed_meetings = 0;
 
  private:
   std::vector<Greeting> gather(const Greeting& own);

@@ -14,6 +14,8 @@ class Transport {
 
   /// Gives every rank the `bytes` of each, in order.
   virtual void gather(const void* own, void* all, std::size_t bytes) = 0;
+  /// A last `gather`. A rank that has failed waits only some seconds for the others, which may never come.
+  virtual void say_farewell(const void* own, std::size_t bytes, bool has_failed) = 0;
   virtual void broadcast(void* data, std::size_t bytes) = 0;
   /// Sums f32 or f64 values in place, and gives every rank the same bits. `count` is a multiple of `size`.
   virtual void sum(void* values, std::int64_t count, DType dtype) = 0;

@@ -1,6 +1,5 @@
 #include "world.h"
 
-#include <algorithm>
 #include <cmath>
 
 #include "../amp/precision_state.h"
@@ -48,10 +47,7 @@ void start_together(const std::shared_ptr<Ranks>& ranks, amp::Precision& precisi
   restore_generator(random);
 
   if (!state.replicas) state.replicas = std::make_shared<DataParallel>(ranks);
-  std::vector<Tensor>& all = static_cast<DataParallel&>(*state.replicas).buffers;
-  for (const Tensor& buffer : buffers) {
-    if (std::ranges::count(all, Access::state(buffer), Access::state) == 0) all.push_back(buffer);
-  }
+  static_cast<DataParallel&>(*state.replicas).adopt(parameters, buffers);
 }
 
 }  // namespace

@@ -101,6 +101,9 @@ void OutputFile::write(const void* from, std::uint64_t bytes) {
 // The data must be on the disk before the name points to it, and the name is only durable once its folder is.
 void OutputFile::commit() {
   check(fsync(descriptor_) == 0, "write");
+#ifdef F_FULLFSYNC
+  fcntl(descriptor_, F_FULLFSYNC);  // on macOS fsync stops at the drive's cache; not every file system has this
+#endif
   if (!has_name_) {
     const std::string self = text("/proc/self/fd/", descriptor_);
     check(linkat(AT_FDCWD, self.c_str(), AT_FDCWD, temporary_.c_str(), AT_SYMLINK_FOLLOW) == 0, "write");

@@ -16,6 +16,15 @@ void ModuleState::visit(const std::function<void(const std::string&, ModuleState
   for (const auto& [name, child] : children) ModuleAccess::state(*child).visit(visitor, prefix + name + ".");
 }
 
+void detail::require_in_range(const char* op, const std::string& name, const Tensor& tensor, DType dtype) {
+  if (!is_floating(tensor.dtype()) || promote_types(tensor.dtype(), dtype) == dtype) return;
+  const Tensor value = tensor.detach();
+  if (const Tensor lost = isfinite(value) && !isfinite(value.to(dtype)); any(lost).item() != 0) {
+    fail(op, "parameter ", name, " reaches ", max(where(lost, abs(value), 0)).item(), ", which ", dtype,
+         " cannot hold: exclude it, or use a mode with more range");
+  }
+}
+
 namespace nn {
 namespace {
 
@@ -128,6 +137,7 @@ void Module::load_state_dict(const StateDict& state) {
       }
       continue;
     }
+    require_in_range(op, path, source, tensor.dtype());
     // A view of one of our own tensors is copied first, or it might be overwritten before it is read.
     copies.emplace_back(tensor, targets.contains(array_of(source).storage().get()) ? clone(source) : source);
   }
@@ -154,7 +164,10 @@ void Module::zero_grad() {
 }
 
 void Module::train(bool on) {
-  state_->visit([on](const std::string&, ModuleState& module) { module.training = on; });
+  state_->visit([&](const std::string&, ModuleState& module) {
+    depend_on(state_, module.training);  // as it was at the start of the recording
+    module.training = on;
+  });
 }
 
 bool Module::is_training() const {

@@ -79,7 +79,10 @@ std::size_t Optimizer::group_of(const Tensor& parameter) const {
   return std::ranges::find_if(groups_, [&](const Group& g) { return index < g.last; }) - groups_.begin();
 }
 
-double Optimizer::lr(std::size_t index) const { return group(index).options.lr.value_or(0); }
+double Optimizer::lr(std::size_t index) const {
+  refuse_in_recording("lr", "reading the rate on the host", "pass it in as a tensor");
+  return group(index).options.lr.value_or(0);
+}
 
 void Optimizer::set_lr(double lr, std::optional<std::size_t> index) {
   refuse_in_recording("set_lr", "a change of the rate", "call it between steps, or use set_schedule");
@@ -123,7 +126,7 @@ void Optimizer::step() {
   refuse_in_recording(name_.c_str(), "an optimizer's own step", "use Precision::compile");
   backend(parameters_.front().device()).poll();
   OptimizerAccess::step_if(std::array{this}, {});
-  if (Observer* observer = thread_state().observer) observer->stepped({}, true);
+  if (Observer* observer = thread_state().observer) observer->stepped({}, true, false);
 }
 
 Tensor Optimizer::prepare() {
@@ -179,7 +182,7 @@ Tensor Optimizer::step(const std::function<Tensor()>& closure) {
     for (const Tensor& p : parameters_) result.compute_epsilon = std::max(result.compute_epsilon, finfo(p.dtype()).eps);
     return result;
   });
-  if (caller.observer && first.defined()) caller.observer->stepped(first.item(), applied);
+  if (caller.observer && first.defined()) caller.observer->stepped(first.item(), applied, false);
   return first;
 }
 

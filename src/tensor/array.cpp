@@ -66,6 +66,7 @@ std::int64_t Array::span() const {
 
 bool Array::may_overlap(const Array& other) const {
   if (storage_ == other.storage_) return true;
+  if (storage_->is_argument || other.storage_->is_argument) return !storage_->is_traced && !other.storage_->is_traced;
   if (!storage_->is_exposed || !other.storage_->is_exposed) return false;
   auto starts_before_end_of = [](const Array& a, const Array& b) {
     return std::less<>()(a.data<char>(), b.data<char>() + b.span() * size_of(b.dtype()));

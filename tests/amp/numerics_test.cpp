@@ -188,8 +188,72 @@ TEST_CASE("numerics: lost updates and a cut graph are traced to their parameters
   CHECK_EQ(lost([&] { w -= 1e-3 * w.grad(); }), 1);
   optim::SGD sgd({w}, {.lr = 1e-3});
   CHECK_LT(lost([&] { sgd.step(); }), 1e-3);
-  amp::Precision("bf16-true", {.weight_update = amp::WeightUpdate::stochastic}).setup({w});
-  CHECK_LT(lost([&] { sgd.step(); }), 0.1);
+}
+
+TEST_CASE("numerics: faults that start late, or between the watched steps") {
+  int step = 0;
+  Specimen fading("fp16", {}, {.scaler = amp::GradScaler({.enabled = false})});
+  const amp::NumericsReport faded = fading.watched([&] { return fading.loss() * (++step > 3 ? 1e-7 : 1); }, 20);
+  CHECK(mentions(faded.findings().at(0).text, "first seen in step 4"));
+
+  step = 0;
+  Specimen cut("fp32");
+  auto late_cut = [&] {
+    return mean(cut.model[4](++step > 2 ? cut.model[0](cut.x).detach() : cut.model[2](cut.model[0](cut.x))));
+  };
+  CHECK(mentions(cut.watched(late_cut, 30, 50).findings().at(0).text, "since step 2"));
+
+  step = 0;
+  Specimen rare("bf16");
+  CHECK(mentions(rare.watched([&] { return rare.loss() * (++step == 5 ? NAN : 1); }, 9, 50).findings().at(0).text,
+                 "not finite in 1 of 9"));
+}
+
+TEST_CASE("numerics: gradients of zero, a parameter that is never updated, and what only looks like trouble") {
+  Specimen s("fp16");
+  CHECK_EQ(found_at(s.watched([&] { return mean(s.model[4](s.model[2](round(s.model[0](s.x))))); }),
+                    FindingKind::no_gradient),
+           "0.weight, 0.bias");
+  const Tensor sees = tensor({1, 1, 0, 0}, DType::boolean);
+  auto masked = [&] { return mean(square(softmax(where(sees, s.model(s.x), -1e9), -1))); };
+  amp::NumericsReport report = s.watched(masked);
+  report.comparison = amp::compare(s.precision, s.model, masked);
+  CHECK_EQ(found_at(report, FindingKind::saturation) + found_at(report, FindingKind::amplified_error), "");
+  CHECK_EQ(s.watched([&] { return mean(softmax(where(sees && !sees, s.model(s.x), -1e9), -1)); }).fault.value().site,
+           "where#1");
+
+  nn::Sequential model(nn::Linear(8, 4), nn::BatchNorm(4), nn::Linear(4, 4));
+  Tensors most = model.parameters();
+  most.pop_back();
+  optim::SGD sgd(most, {.lr = 0.1});
+  std::optional<amp::Watch> watch;
+  {
+    const amp::Scope ends_first("setup");
+    watch.emplace(model);
+  }
+  for (int i = 0; i < 3; ++i) amp::Precision("fp32").step(sgd, [&] { return cross_entropy(model(s.x), s.y); });
+  where(s.x > 0, log(s.x), 0.0);
+  CHECK_EQ(found_at(watch->report(), FindingKind::lost_updates), "2.bias");
+  CHECK_FALSE(watch->report().fault);
+}
+
+TEST_CASE("numerics: an error that backward adds is traced to its op") {
+  Specimen s("fp16", {}, {.scaler = amp::GradScaler({.enabled = false})});
+  const amp::Comparison comparison = amp::compare(s.precision, s.model, [&] { return 1e-7 * s.loss(); });
+  CHECK_EQ(comparison.ops.at(0).site, "cross_entropy#1");
+  CHECK(comparison.ops[0].in_backward);
+  CHECK(comparison.ops[0].amplifies);
+}
+
+TEST_CASE("numerics: in a loop by hand, sites count anew after each backward") {
+  const Tensor w = parameter(ones({2, 2}));
+  const amp::Autocast autocast({.keep_f32 = {"matmul#1"}});
+  for (int i = 0; i < 2; ++i) {
+    const Tensor first = matmul(w, w);
+    CHECK_EQ(first.dtype(), DType::f32);
+    CHECK_EQ(matmul(w, w).dtype(), DType::f16);
+    sum(first).backward();
+  }
 }
 
 TEST_CASE("numerics: a cancellation in bf16 is traced to its op, and the advice mends it") {

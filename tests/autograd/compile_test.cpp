@@ -80,8 +80,8 @@ TEST_CASE("compile: results are the caller's own, and writes in place happen onc
       return std::pair(constant, total);
     });
     const Tensor data = ones({5, 2}, {}, device);
-    std::vector<std::pair<Tensor, Tensor>> results;
-    for (int i = 0; i < 5; ++i) results.push_back(compiled(data[i] += i));
+    std::vector<std::pair<Tensor, Tensor>> results(5);
+    for (int i = 0; i < 5; ++i) results[i] = compiled(data[i] += i);
     for (int i = 0; i < 5; ++i) CHECK_EQ(values(results[i].first), Values{2.0 + i, 3.0 + i});
     CHECK_EQ(values(results[1].second), Values{5, 7});
     CHECK_EQ(values(total), Values{20, 25});
@@ -164,4 +164,32 @@ TEST_CASE("compile: what cannot be replayed is refused by name, and changes noth
   CHECK_EQ(elsewhere, "");
   CHECK_EQ(values(state), Values{2, 2});
   CHECK_EQ(values(kept), Values{2, 2});
+}
+
+TEST_CASE("compile: what would differ from a plain call is refused, or made right") {
+  const Tensor w = parameter(full({}, 3));
+  const auto slope = compile([&](const Tensor& a) { return grad(a * w, {w})[0]; });
+  CHECK_EQ(slope(parameter(full({}, 2))).item(), 2);
+  CHECK_ERROR(slope(w * w), "history");
+  CHECK_ERROR(slope(w), "another way");
+  CHECK_ERROR(compile([](const Tensor& a, const Tensor& b) { return grad(a * b, {a})[0]; })(w, w), "another way");
+  CHECK_ERROR(compile([&] { w.zero_grad(); })(), "zero_grad", "stored gradient");
+  CHECK_ERROR(compile([&] { return w.grad(); })(), "stored gradient");
+  const optim::SGD sgd({w});
+  CHECK_ERROR(compile([&] { return w * sgd.lr(); })(), "lr");
+
+  const Tensor state = randn({70, 70});
+  const Values symmetric = values(state + transpose(state, 0, 1));
+  compile([&](const Tensor& y) { state += transpose(y, 0, 1); })(state);
+  CHECK_CLOSE(values(state), symmetric, 0);
+
+  nn::Dropout layer;
+  const auto switching = compile([&](const Tensor& x) {
+    layer.eval();
+    const Tensor target = layer(x);
+    layer.train();
+    return layer(x) - target;
+  });
+  for (int i = 0; i < 3; ++i) switching(state);
+  CHECK_EQ(switching.recordings(), 1);
 }

@@ -1,7 +1,9 @@
 // Runs one scenario on every rank, for tests/dist/run. Usage: mpirun ranks SCENARIO
 #include <mantissa.h>
 
+#include <cmath>
 #include <cstdio>
+#include <thread>
 
 using namespace mantissa;
 
@@ -84,7 +86,8 @@ void replicas_stay_equal(dist::World& world) {
       const auto compiled = precision.compile(adam, loss);
       for (int i = 0; i < 6; ++i) {
         const bool overflows = i == 2 && mode.starts_with("fp16");
-        const Tensor x = slice(randn({16, 4}), 0, world.rank() * 2);
+        if (i == 4 && is_compiled) manual_seed(100 + world.rank());
+        const Tensor x = randn({16 - 2 * world.rank(), 4});
         const Tensor gain = full({}, overflows && world.rank() == 1 ? 1e6 : 1);
         const amp::StepReport report =
             is_compiled ? compiled(x, gain) : precision.step(adam, [&] { return loss(x, gain); });
@@ -93,10 +96,15 @@ void replicas_stay_equal(dist::World& world) {
         const Tensor own = report.outputs()[0];
         require(abs(world.sum(own) / world.size() - own).item() > 1e-6, "each rank has random numbers of its own");
       }
+      if (!is_compiled) require_equal_everywhere(world, rand({1}), "the generator");
+      {
+        adam.zero_grad();
+        const auto context = precision.forward_context();
+        precision.backward(mean(square(model(randn({8, 4}) + world.rank()))));
+        precision.step(adam);
+      }
       require(precision.scale() == (mode.starts_with("fp16") ? 128 : 1), "one scale");
-      require_equal_everywhere(
-          world, flattened({model.state_dict(), adam.state_dict(), precision.state_dict(), {{"random", rand({1})}}}),
-          mode);
+      require_equal_everywhere(world, flattened({model.state_dict(), adam.state_dict(), precision.state_dict()}), mode);
     }
   }
 }
@@ -114,14 +122,34 @@ void survives_differences(dist::World& world) {
   precision.step(sgd, [&] { return world.rank() == 1 ? b * world.size() : a * 0; });
   require(b.item() == 0, "a gradient that one rank has reaches all");
   require(precision.step(sgd, [] { return Tensor(); }).skip_reason() == amp::SkipReason::no_loss, "no loss anywhere");
-  std::string message;
-  try {
-    precision.step(sgd, [&] { return world.rank() == 1 ? throw std::runtime_error("bad batch") : a + b; });
-  } catch (const std::exception& error) {
-    message = error.what();
+  auto error_of = [](const std::function<void()>& action) -> std::string {
+    try {
+      action();
+    } catch (const std::exception& error) {
+      return error.what();
+    }
+    return "";
+  };
+  for (const bool sums : {false, true}) {
+    auto failing = [&] {
+      return world.rank() == 1 ? throw std::runtime_error("bad batch") : sums ? a * world.sum(b) : a;
+    };
+    require(error_of([&] {
+              precision.step(sgd, failing);
+            }).ends_with(world.rank() == 1 ? "bad batch" : "rank 1 failed: bad batch"),
+            "all hear of a failure");
   }
-  require(message.ends_with(world.rank() == 1 ? "bad batch" : "rank 1 failed: bad batch"), "all hear of a failure");
+  require(error_of([&] {
+            precision.step(sgd, [&] { return a + b; }, {.clip_norm = world.rank() == 1 ? NAN : 0});
+          }).ends_with("is NaN"),
+          "and of bad options");
+  optim::SGD stranger({parameter(ones({}))});
+  require(error_of([&] { precision.step(stranger, [&] { return a + b; }); }).ends_with("World::join"),
+          "a parameter must be joined");
   require(precision.step(sgd, [&] { return a + b; }).applied() && a.item() == -2, "and go on");
+  if (world.rank() == 1) sgd.step();
+  require(error_of([&] { precision.step(sgd, [&] { return a + b; }); }).find("step counts") != std::string::npos,
+          "a rank that is ahead is noticed");
 }
 
 }  // namespace
@@ -136,6 +164,8 @@ int main(int argc, char** argv) {
       survives_differences(world);
     }
     if (scenario == "throw" && world.rank() == 1) throw std::runtime_error("the disk is gone");
+    if (scenario == "stuck" && world.rank() == 1) throw std::runtime_error("the disk is gone");
+    if (scenario == "stuck") std::this_thread::sleep_for(std::chrono::hours(1));
     if (scenario == "return" && world.rank() == 1) return 0;
     if (scenario == "crash" && world.rank() == 1) std::_Exit(3);
     if (scenario == "call" && world.rank() == 1) world.broadcast(ones({1}));

@@ -127,3 +127,9 @@ TEST_CASE("init: each has its variance") {
   CHECK_ERROR(nn::init::xavier_normal_(ones({3})), "two axes");
   CHECK_ERROR(nn::init::uniform_(w, 2, 1), "uniform_", "2 and 1");
 }
+
+TEST_CASE("module: loading refuses a value that its dtype cannot hold") {
+  nn::Linear layer(ones({1, 1}, DType::f16));
+  CHECK_ERROR(layer.load_state_dict({{"weight", full({1, 1}, 1e6)}}), "weight", "1e+06", "f16");
+  CHECK_EQ(layer.weight().item(), 1);
+}

@@ -69,7 +69,7 @@ amp::Advice amp::advise(const Precision& precision, const NamedParameters& param
   Advice advice{.error_before = error_of({}, &candidates)};
   Names& all = candidates.sites;
   advice.products =
-      std::ranges::stable_partition(all, is_product).begin() - all.begin();  // they go first: they are the cost
+      std::stable_partition(all.begin(), all.end(), is_product) - all.begin();  // they go first: they are the cost
   Names kept = advice.error_before <= tolerance ? Names() : all;
   advice.meets_tolerance = kept.empty() ? advice.error_before <= tolerance : error_of(kept) <= tolerance;
 

@@ -202,7 +202,7 @@ std::string error_chart(const amp::Comparison& comparison) {
   const std::size_t rows = std::min<std::size_t>(comparison.ops.size(), 10);
   double most = 0;
   for (const amp::OpError& op : comparison.ops) most = std::isfinite(op.added) ? std::max(most, op.added) : most;
-  const Axis x{0, most > 0 ? most : 1, 210, 900};
+  const Axis x{0, most > 0 ? most : 1, 210, 840};
   Svg svg(1020, 22.0 * static_cast<double>(rows), "The error that each op adds");
   for (std::size_t i = 0; i < rows; ++i) {
     const amp::OpError& op = comparison.ops[i];
@@ -210,7 +210,8 @@ std::string error_chart(const amp::Comparison& comparison) {
     const double end = std::min(x(op.added), x.to);
     svg.label("end name", x.from - 10, y + 13, row_label(op.site));
     svg.box(op.amplifies ? "heat" : "after", x.from, y + 1, std::max(end - x.from, 1.0), 16, escaped(op.site));
-    svg.label("start", end + 8, y + 13, percent(op.added) + " in " + escaped(op.format));
+    svg.label("start", end + 8, y + 13,
+              percent(op.added) + " in " + escaped(op.format) + (op.in_backward ? ", backward" : ""));
   }
   return svg.finished();
 }

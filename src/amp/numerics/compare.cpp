@@ -1,9 +1,10 @@
 // Two runs of one batch, op by op. An op adds the error of its own roundings, or if that is more, the amount by which
 // its result's error exceeds its inputs'. So an op that only passes error on scores nothing, and a cancellation, which
-// rounds nothing itself, scores what it exposes.
+// rounds nothing itself, scores what it exposes. Its backward is scored in the same way.
 #include <algorithm>
 #include <cmath>
 
+#include "../../tensor/kernels.h"
 #include "shadow.h"
 #include "trial.h"
 
@@ -19,6 +20,7 @@ class Transcript final : public TrialTracer {
   struct Op : TracedOp {
     double rounding = 0;
     Array gradient = {};
+    std::map<std::string, Array> given = {};  // by its backward, under where they go
   };
   std::map<std::string, std::vector<std::shared_ptr<Op>>> ops;
   double loss_scale = 1;
@@ -27,6 +29,19 @@ class Transcript final : public TrialTracer {
     ops.clear();
     by_site_.clear();
     loss_scale = scale;
+  }
+  void walks(const Tensor& /*output*/, bool /*is_loss*/) override {  // only the last, from the loss, counts
+    for (const auto& [site, op] : by_site_) {
+      op->gradient = {};
+      op->given.clear();
+    }
+  }
+  void gives(const Entry& to, const Tensor& gradient) override {
+    const auto found = by_site_.find(running.get());
+    if (found == by_site_.end() || to.site == running) return;
+    found->second->given.emplace(text(to.site ? to.site->id : "", gradient.shape()),
+                                 clone(convert(array_of(gradient), to.grad_dtype)));
+    shadow_.forget();
   }
   void reaches(const Entry& entry, const Tensor& gradient) override {
     Tracer::reaches(entry, gradient);
@@ -76,6 +91,17 @@ amp::OpError measured(const Transcript::Op& got, const Transcript::Op& exact, do
   op.gradient_error = error(got.gradient, exact.gradient, scale);
   op.added = std::max(op.error > op.input_error ? op.error - op.input_error : 0, std::min(got.rounding, op.error));
   op.amplifies = op.error > 8 * std::max(op.input_error, got.epsilon / 2);
+
+  const double inherited = std::max({op.gradient_error, op.input_error, op.error});
+  for (const auto& [to, gradient] : got.given) {
+    const auto other = exact.given.find(to);
+    const double made = other == exact.given.end() ? 0 : error(gradient, other->second, scale);
+    if (!(made - inherited > op.added)) continue;
+    op.added = made - inherited;
+    op.in_backward = true;
+    op.amplifies =
+        made > std::max(8 * std::max(inherited, got.epsilon / 2), 0.25);  // rectifiers flip a few in a hundred
+  }
   return op;
 }
 
@@ -92,6 +118,9 @@ amp::Comparison amp::compare(const Precision& precision, const NamedParameters& 
   Comparison comparison{precision.name(), got.loss, exact.loss, {}, trials.errors(got, exact)};
   for (const auto& [site, calls] : ops.ops) {
     const auto& others = exact_ops.ops[site];
+    const bool is_unused = std::ranges::all_of(
+        calls, [](const auto& call) { return call->site->result_entry != UINT64_MAX && !call->gradient.defined(); });
+    if (is_unused) continue;                                                   // as a sum that only seeds `grad` is
     for (std::size_t i = 0; i < std::min(calls.size(), others.size()); ++i) {  // a site's worst call stands for it
       const OpError op = measured(*calls[i], *others[i], ops.loss_scale);
       if (i == 0) comparison.ops.push_back(op);

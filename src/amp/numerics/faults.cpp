@@ -23,7 +23,7 @@ void explain(amp::Fault& fault, const TracedOp& op, const std::vector<Extremes>&
   const std::string name = op_of(fault.site);
   const std::string widen = name == "cast"
                                 ? "Scale the values down before the cast, or cast to a type with more range."
-                                : text("Keep it in f32 with {.keep_f32 = {\"", fault.site,
+                                : text("Keep it and what follows in f32, starting with {.keep_f32 = {\"", fault.site,
                                        "\"}}, scale its inputs down, or use a format with more range, such as bf16.");
   double largest = 0;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
@@ -70,11 +70,13 @@ void FaultFinder::check(const TracedOp& op, const Array& unrounded, std::int64_t
   Origin origin;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     Origin known = inputs[i].is_finite() ? nullptr : origin_of(op.inputs[i]);
-    if (!known && inputs[i].is_broken()) known = first_broken_;
+    if (!known && inputs[i].is_broken() && first_broken_ && first_broken_->in_backward)
+      known = first_broken_;  // of `grad`
     if (known && (!origin || known->position < origin->position)) origin = known;
   }
-  const bool is_mask = !result.is_broken() && (op_of(op.site->id) == "where" || op_of(op.site->id) == "pad" ||
-                                               std::ranges::any_of(inputs, &Extremes::has_minus_inf));
+  const bool is_mask = !result.is_broken() && !Extremes(unrounded).is_finite() &&
+                       (op_of(op.site->id) == "where" || op_of(op.site->id) == "pad" ||
+                        std::ranges::any_of(inputs, &Extremes::has_minus_inf));
   if (!origin && !is_mask) {
     amp::Fault fault{op.site->id, false, step, op.site->position, text(kind_of(result), " in ", op.result)};
     for (const Extremes& input : inputs) fault.inputs.push_back(to_string(input));
@@ -84,6 +86,12 @@ void FaultFinder::check(const TracedOp& op, const Array& unrounded, std::int64_t
   std::erase_if(origins_, [](const auto& each) { return each.first.expired(); });
   if (origin) origins_[op.result.storage()] = origin;
   if (result.is_broken() && !first_broken_) first_broken_ = origin;
+}
+
+void FaultFinder::forgive_discarded(const TracedOp& op) {
+  if (!first_broken_ || op_of(op.site->id) != "where") return;
+  if (std::ranges::any_of(op.inputs, [&](const Array& input) { return origin_of(input) == first_broken_; }))
+    first_broken_ = nullptr;
 }
 
 void FaultFinder::check(const BadGradient& bad, std::int64_t step) {

@@ -12,6 +12,9 @@ class FaultFinder {
   /// The result of `op`, whose values were `unrounded`, may not be finite.
   void check(const TracedOp& op, const Array& unrounded, std::int64_t step);
 
+  /// The result of `op` is finite. If it is a `where`, what it read that was not is harmless.
+  void forgive_discarded(const TracedOp& op);
+
   /// The backward of `entry`, given `incoming`, has handed on a gradient that is not finite in `dtype`.
   struct BadGradient {
     const Entry& entry;

@@ -38,7 +38,7 @@ struct Json {
   // clang-format off
   Json(const OpError& x)
       : Json{MEMBER(site), MEMBER(format), MEMBER(added), MEMBER(error), MEMBER(input_error), MEMBER(gradient_error),
-             MEMBER(amplifies)} {}
+             MEMBER(amplifies), MEMBER(in_backward)} {}
   Json(const GradientError& x) : Json{MEMBER(parameter), MEMBER(error), MEMBER(cosine)} {}
   Json(const Comparison& x) : Json{MEMBER(mode), MEMBER(loss), MEMBER(exact_loss), MEMBER(ops), MEMBER(parameters)} {}
   Json(const Fault& x)
@@ -49,18 +49,19 @@ struct Json {
   Json(const TensorSummary& x)
       : Json{MEMBER(name), MEMBER(role), MEMBER(format), MEMBER(limits), MEMBER(count), MEMBER(zeros),
              MEMBER(non_finite), MEMBER(underflow), MEMBER(subnormal), MEMBER(saturated), MEMBER(lost),
-             MEMBER(exponents), MEMBER(unscaled_exponents)} {}
+             MEMBER(first_lossy_step), MEMBER(most_saturated), MEMBER(exponents), MEMBER(unscaled_exponents)} {}
   Json(const ParameterSummary& x)
       : Json{MEMBER(name), {"dtype", to_string(x.dtype)}, MEMBER(is_frozen), MEMBER(got_gradient),
-             MEMBER(gradient_is_zero), MEMBER(update_lost)} {}
+             MEMBER(last_gradient_step), MEMBER(gradient_is_zero), MEMBER(gradient_size), MEMBER(was_written),
+             MEMBER(update_lost)} {}
   Json(const TimelinePoint& x) : Json{MEMBER(step), MEMBER(loss), MEMBER(scale), MEMBER(skipped)} {}
   Json(const std::pair<std::string, std::vector<double>>& x) : Json{{"name", x.first}, {"shares", x.second}} {}
   Json(const UnderflowMap& x) : Json{MEMBER(steps), MEMBER(layers)} {}
   Json(const Finding& x) : Json{{"kind", std::string(kind_name(x.kind))}, MEMBER(where), MEMBER(text), MEMBER(remedy)} {}
   Json(const NumericsReport& x)
       : Json{MEMBER(title), {"findings", x.findings()}, MEMBER(steps), MEMBER(watched_steps), MEMBER(skipped_steps),
-             MEMBER(fault), MEMBER(ops), MEMBER(layers), MEMBER(tensors), MEMBER(parameters), MEMBER(timeline),
-             MEMBER(underflow), MEMBER(comparison)} {}
+             MEMBER(non_finite_losses), MEMBER(fault), MEMBER(ops), MEMBER(layers), MEMBER(tensors),
+             MEMBER(parameters), MEMBER(timeline), MEMBER(underflow), MEMBER(comparison)} {}
   // clang-format on
 #undef MEMBER
 

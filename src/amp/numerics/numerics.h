@@ -22,15 +22,16 @@ struct NamedParameters : StateDict {
 
 // ---- What precision costs on one batch
 
-/// Errors are L2 norms of the difference from fp64, over the norm in fp64.
+/// Errors are L2 norms of the difference from fp64, over the norm in fp64. Masks count for nothing.
 struct OpError {
   std::string site;
   std::string format;         ///< that it ran in
-  double added = 0;           ///< by its own roundings, or if it is more, `error` less `input_error`
+  double added = 0;           ///< by its own roundings, or by making more of the errors that it was given
   double error = 0;           ///< of its result
   double input_error = 0;     ///< of its worst input
   double gradient_error = 0;  ///< of its result's gradient
   bool amplifies = false;     ///< it adds far more than rounding explains, as a cancellation does
+  bool in_backward = false;   ///< that is where it adds most
 };
 
 struct GradientError {
@@ -101,8 +102,11 @@ struct TensorSummary {
   // Shares of the other values:
   double underflow = 0;  ///< that round to zero
   double subnormal = 0;
-  double saturated = 0;                                 ///< that are beyond the largest value
-  double lost = 0;                                      ///< the share of the sum of magnitudes that underflows
+  double saturated = 0;  ///< that are beyond the largest value
+  /// The share of the sum of magnitudes that underflows, as a mean over the steps.
+  double lost = 0;
+  std::int64_t first_lossy_step = 0;                    ///< in which that was over 1%, or 0
+  double most_saturated = 0;                            ///< in any one step
   std::map<int, std::int64_t> exponents = {};           ///< how many lie in [2^e, 2^(e + 1))
   std::map<int, std::int64_t> unscaled_exponents = {};  ///< the same without the loss scale
 };
@@ -112,8 +116,12 @@ struct ParameterSummary {
   DType dtype{};
   bool is_frozen = false;
   bool got_gradient = false;
+  std::int64_t last_gradient_step = 0;
   bool gradient_is_zero = false;  ///< it got one, but always all zeros
-  /// How far rounding leaves its updates short, along their own direction. None if no update was seen.
+  double gradient_size = 0;       ///< the mean magnitude, within a factor of 2
+  bool was_written = false;
+  /// How far rounding leaves its updates short, along their own direction, as a mean over the steps. None if no update
+  /// was seen, or if it is rounded stochastically.
   std::optional<double> update_lost = {};
 };
 
@@ -154,6 +162,7 @@ struct NumericsReport {
   std::int64_t steps = 0;
   std::int64_t watched_steps = 0;
   std::int64_t skipped_steps = 0;
+  std::int64_t non_finite_losses = 0;
   std::optional<Fault> fault = {};  ///< the first
   std::vector<Usage> ops = {};
   std::vector<Usage> layers = {};

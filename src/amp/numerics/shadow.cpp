@@ -4,6 +4,7 @@
 
 #include "../../optim/narrow_weights.h"
 #include "../../tensor/kernels.h"
+#include "../../tensor/update.h"
 #include "tally.h"
 
 namespace mantissa::detail {
@@ -25,8 +26,8 @@ Array Shadow::unrounded(const Array& array) const {
 }
 
 std::optional<double> Shadow::update_lost(std::size_t parameter) const {
-  const auto [wanted, made] = updates_[parameter];
-  return wanted > 0 ? std::optional(std::clamp(1 - made / wanted, 0.0, 1.0)) : std::nullopt;
+  const auto [count, shortfalls] = updates_[parameter];
+  return count > 0 ? std::optional(std::clamp(shortfalls / count, 0.0, 1.0)) : std::nullopt;
 }
 
 void Shadow::intercept(const Call& call, Backend& device) {
@@ -43,13 +44,16 @@ void Shadow::intercept(const Call& call, Backend& device) {
 
   for (const auto& [parameter, before, exact] : trials) {
     const Array after = precise_sample(parameter);
+    double wanted = 0;  // the exact change times itself, and times the change that was made
+    double made = 0;
     for (std::int64_t i = 0; i < after.numel(); ++i) {
-      const double wanted = exact.data<double>()[i] - before.data<double>()[i];
-      const double made = after.data<double>()[i] - before.data<double>()[i];
-      if (!std::isfinite(wanted * made)) continue;
-      updates_[parameter].wanted += wanted * wanted;
-      updates_[parameter].made += wanted * made;
+      const double change = exact.data<double>()[i] - before.data<double>()[i];
+      wanted += change * change;
+      made += change * (after.data<double>()[i] - before.data<double>()[i]);
     }
+    if (!std::isfinite(made / wanted)) continue;
+    ++updates_[parameter].count;
+    updates_[parameter].shortfalls += 1 - made / wanted;
   }
 }
 
@@ -71,6 +75,7 @@ void Shadow::run_wide(const Call& call) {
   }
   Call wide = call;
   wide.out = out;
+  const Scoped unprofiled(innermost(), nullptr);
   launch(wide);
 }
 
@@ -84,6 +89,7 @@ void Shadow::try_update(const Call& call, std::size_t first_out, std::vector<Tri
   const auto found =
       std::ranges::find_if(parameters_, [&](const auto& named) { return array_of(named.second).is_same_view(weight); });
   if (found == parameters_.end()) return;
+  if (call.kind == Kind::update && remainder_kind(call.out[first_out + 1]) == Remainder::random_key) return;
   const std::size_t parameter = found - parameters_.begin();
   const Array before = precise_sample(parameter);
   const Array exact = clone(before);

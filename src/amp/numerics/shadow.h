@@ -19,9 +19,8 @@ class Shadow final : public Tap {
   std::optional<double> update_lost(std::size_t parameter) const;
 
  private:
-  /// Sums over all updates of the exact change times itself, and times the change that was made.
   struct Updates {
-    double wanted = 0, made = 0;
+    double count = 0, shortfalls = 0;
   };
   /// One parameter's update, on a sample of its values.
   struct Trial {

@@ -66,13 +66,19 @@ Tally::Tally(const Array& values, const FloatInfo& limits) : count(values.numel(
   }
 }
 
-void Tally::add(const Tally& other, double scale) {
+void Tally::add(const Tally& other, double scale, std::int64_t step) {
   for (const auto member :
        {&Tally::count, &Tally::zeros, &Tally::non_finite, &Tally::underflow, &Tally::subnormal, &Tally::saturated}) {
     this->*member += other.*member;
   }
   mass += other.mass / scale;
-  lost_mass += other.lost_mass / scale;
+  if (other.numbers() > 0) {
+    ++parts;
+    lost_shares += other.lost_mass > 0 ? other.lost_mass / other.mass : 0;
+    if (first_lossy_step == 0 && other.lost_mass > most_lost_mass * other.mass) first_lossy_step = step;
+    most_saturated =
+        std::max(most_saturated, static_cast<double>(other.saturated) / static_cast<double>(other.numbers()));
+  }
   const auto shift = static_cast<int>(std::lround(std::log2(scale)));
   for (const auto& [exponent, found] : other.exponents) {
     exponents[exponent] += found;
@@ -90,7 +96,9 @@ void Tally::summarise(amp::TensorSummary& summary) const {
   summary.underflow = share(underflow);
   summary.subnormal = share(subnormal);
   summary.saturated = share(saturated);
-  summary.lost = lost_mass > 0 ? lost_mass / mass : 0;
+  summary.lost = parts > 0 ? lost_shares / static_cast<double>(parts) : 0;
+  summary.first_lossy_step = first_lossy_step;
+  summary.most_saturated = most_saturated;
   summary.exponents = exponents;
   summary.unscaled_exponents = unscaled_exponents;
 }

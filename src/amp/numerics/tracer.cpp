@@ -44,7 +44,7 @@ void Tracer::made(const char* name, const Tensor& result, std::span<const Tensor
     return;
   }
   if (!is_part) {  // an op that has no class, such as `embedding`
-    begins(thread_state().place ? thread_state().place->next_site(name) : name, {});
+    begins(counting_place()->next_site(name), {});
     for (const Tensor* input : inputs) {
       if (input && input->defined()) open->inputs.push_back(array_of(*input));
     }

@@ -119,6 +119,8 @@ Agreement::Agreement(const Array& got, const Array& exact, double scale) {
   for (std::int64_t i = 0; i < first.numel(); ++i) {
     const double a = first.data<double>()[i] / scale;
     const double b = second.data<double>()[i];
+    const bool is_mask = b <= -1e8 || (b <= -1e4 && a == -INFINITY);
+    if (is_mask && a < 0) continue;
     if (!std::isfinite(b) && (a == b || (std::isnan(a) && std::isnan(b)))) continue;
     difference += (a - b) * (a - b);
     got_squared += a * a;

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <set>
 
+#include "../../tensor/element.h"
 #include "../../tensor/program/recorder.h"
 #include "faults.h"
 #include "history.h"
@@ -14,7 +15,8 @@ namespace detail {
 class Watcher final : public Tracer {
  public:
   Watcher(StateDict parameters, std::int64_t every) : parameters_(std::move(parameters)), every_(every) {
-    for (const auto& [name, tensor] : parameters_) seen_[&state_of(tensor)].name = name;
+    for (const auto& [name, tensor] : parameters_)
+      seen_[&state_of(tensor)] = {name, array_of(tensor).storage()->version};
   }
 
   void saved(const Entry& entry, const Tensor& value) override {
@@ -52,13 +54,16 @@ class Watcher final : public Tracer {
 
   void gives(const Entry& to, const Tensor& gradient) override {
     const Scoped modes(thread_state(), {.grad_enabled = false});
-    const Array values = shadow_.unrounded(array_of(gradient));
-    const DType dtype = size_of(gradient.dtype()) < size_of(to.grad_dtype) ? gradient.dtype() : to.grad_dtype;
+    Array values = shadow_.unrounded(array_of(gradient));
+    const bool is_summed = values.numel() > product(to.shape, 0, to.shape.size());  // as that of a bias is
+    if (is_summed) values = array_of(sum_to(gradient, to.shape, compute_type(gradient.dtype())));
+    const DType dtype =
+        !is_summed && size_of(gradient.dtype()) < size_of(to.grad_dtype) ? gradient.dtype() : to.grad_dtype;
     const Tally tally(values, finfo(dtype));
     const auto parameter = to.is_leaf() && walk_.is_of_loss ? seen_.find(to.keeper.lock().get()) : seen_.end();
     if (parameter != seen_.end()) {
-      parameter->second.got_gradient = true;
-      parameter->second.has_values |= tally.count > tally.zeros + tally.underflow;
+      parameter->second.last_gradient_step = steps_ + 1;
+      parameter->second.gradients.add(tally, walk_.scale, steps_ + 1);
     }
     if (walk_.has_overflowed) return;  // what follows from an inf says nothing
     if (parameter != seen_.end()) {
@@ -92,13 +97,17 @@ class Watcher final : public Tracer {
     end_pass();
   }
 
-  void stepped(std::optional<double> loss, bool applied) override {
+  void stepped(std::optional<double> loss, bool applied, bool is_empty) override {
     const std::optional<double> latest = std::exchange(loss_, {});
     if (!loss && !latest) return;  // a second optimizer's step, on the same gradients
     const double value = loss ? *loss : *latest;
     const bool is_finite = std::isfinite(value);
     timeline_.add({++steps_, is_finite ? value : 0, is_finite ? 1 : 0, std::exchange(scale_, 1), applied ? 0 : 1});
     skipped_ += applied ? 0 : 1;
+    non_finite_losses_ += is_finite || is_empty ? 0 : 1;
+    for (auto& [state, seen] : seen_) {
+      if (state->grad.defined()) seen.last_gradient_step = steps_;
+    }
     if (is_looking) {
       ++watched_;
       faults_.end_step(loss && applied);
@@ -128,7 +137,9 @@ class Watcher final : public Tracer {
   };
   struct SeenParameter {
     std::string name;
-    bool got_gradient = false, has_values = false;
+    std::uint64_t first_version = 0;
+    std::int64_t last_gradient_step = 0;
+    Tally gradients = {};
   };
   struct Steps {
     std::int64_t first = 0;
@@ -169,7 +180,7 @@ class Watcher final : public Tracer {
             const Tally& tally) {
     const bool is_gradient = std::string_view(role) == "gradient";
     tensors_.try_emplace({name, role, format}, TensorRecord{limits, tensors_.size()})
-        .first->second.tally.add(tally, is_gradient ? walk_.scale : 1);
+        .first->second.tally.add(tally, is_gradient ? walk_.scale : 1, steps_ + 1);
     if (!ops_.contains(name)) return;
     auto& [underflow, numbers] = column_.layers[row_of(name)];
     underflow += tally.underflow;
@@ -185,6 +196,7 @@ class Watcher final : public Tracer {
     const Tally tally(values, limits);
     keep(usage.name, "result", text(op.result.dtype()), limits, tally);
     if (tally.non_finite + tally.saturated > 0) faults_.check(op, values, steps_ + 1);
+    if (tally.non_finite == 0) faults_.forgive_discarded(op);
     shadow_.forget();
   }
 
@@ -200,7 +212,7 @@ class Watcher final : public Tracer {
 
   /// A forward pass is over.
   void end_pass() {
-    root_.restart_count();
+    root.restart_count();
     position = 0;
     kept_.clear();
     std::erase_if(weight_casts_, [](const auto& storage) { return storage.expired(); });
@@ -211,11 +223,9 @@ class Watcher final : public Tracer {
   std::int64_t every_;
   Shadow shadow_{parameters_};
   FaultFinder faults_;
-  Place root_;
-  Scoped<Place*> here_{thread_state().place, &root_};
   Scoped<Observer*> installed_{thread_state().observer, this};
 
-  std::int64_t steps_ = 0, watched_ = 0, skipped_ = 0;
+  std::int64_t steps_ = 0, watched_ = 0, skipped_ = 0, non_finite_losses_ = 0;
   bool has_walked_ = false;
   std::map<std::string, OpRecord> ops_;
   std::map<std::tuple<std::string, std::string, std::string>, TensorRecord> tensors_;
@@ -241,8 +251,11 @@ class Watcher final : public Tracer {
 };
 
 amp::NumericsReport Watcher::report() const {
-  amp::NumericsReport report{
-      .steps = steps_, .watched_steps = watched_, .skipped_steps = skipped_, .fault = faults_.fault()};
+  amp::NumericsReport report{.steps = steps_,
+                             .watched_steps = watched_,
+                             .skipped_steps = skipped_,
+                             .non_finite_losses = non_finite_losses_,
+                             .fault = faults_.fault()};
   report.ops.resize(ops_.size());
   for (const auto& [name, record] : ops_) report.ops[record.order] = record.usage;
   for (const amp::Usage& op : report.ops) {
@@ -261,8 +274,12 @@ amp::NumericsReport Watcher::report() const {
   for (const auto& [name, tensor] : parameters_) {
     const SeenParameter& seen = seen_.at(&state_of(tensor));
     if (!has_walked_) break;
-    report.parameters.push_back({name, tensor.dtype(), !tensor.requires_grad(), seen.got_gradient,
-                                 seen.got_gradient && !seen.has_values, shadow_.update_lost(report.parameters.size())});
+    const Tally& gradients = seen.gradients;
+    report.parameters.push_back(
+        {name, tensor.dtype(), !tensor.requires_grad(), seen.last_gradient_step > 0, seen.last_gradient_step,
+         gradients.count > 0 && gradients.count == gradients.zeros + gradients.underflow,
+         gradients.mass / static_cast<double>(std::max<std::int64_t>(gradients.count, 1)),
+         array_of(tensor).storage()->version != seen.first_version, shadow_.update_lost(report.parameters.size())});
   }
   for (const Steps& steps : timeline_.items()) {
     report.timeline.push_back(

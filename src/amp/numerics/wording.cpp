@@ -79,11 +79,13 @@ std::string run_summary(const amp::NumericsReport& report) {
 
 std::string all_clear(const amp::NumericsReport& report) {
   if (report.ops.empty() && !report.comparison) return "No op has run under the watch.";
+  const bool has_scale =
+      std::ranges::any_of(report.timeline, [](const amp::TimelinePoint& point) { return point.scale != 1; });
   return text(
       "Nothing went wrong in what was watched: no inf or NaN reached the loss, and nothing that matters underflowed or "
       "saturated.",
-      report.parameters.empty() ? "" : " Every parameter got its gradient and kept its updates.",
-      report.skipped_steps > 0 ? " A few skipped steps are how a loss scaler finds its scale." : "");
+      report.parameters.empty() ? "" : " Every parameter got a gradient.",
+      report.skipped_steps > 0 && has_scale ? " A few skipped steps are how a loss scaler finds its scale." : "");
 }
 
 Table usage_table(const char* heading, const std::vector<amp::Usage>& usages, std::size_t most) {
@@ -124,9 +126,12 @@ Table parameter_table(const amp::NumericsReport& report, std::size_t most) {
 Table op_error_table(const amp::Comparison& comparison, std::size_t most) {
   return table_of({"op", "format", "adds", "inputs' error", "result's", "gradient's"}, 2, comparison.ops, most,
                   [](const amp::OpError& op) -> Cells {
-                    return {op.site,           op.format,
-                            percent(op.added), percent(op.input_error),
-                            percent(op.error), percent(op.gradient_error)};
+                    return {op.site + (op.in_backward ? " backward" : ""),
+                            op.format,
+                            percent(op.added),
+                            percent(op.input_error),
+                            percent(op.error),
+                            percent(op.gradient_error)};
                   });
 }
 

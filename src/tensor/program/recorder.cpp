@@ -22,6 +22,7 @@ Array Recorder::input(const Array& given) {
   // The argument may start anywhere in its storage, and elsewhere the next time, so it is seen as one of its own.
   const auto storage =
       std::make_shared<Storage>(given.data(), given.span() * size_of(given.dtype()), given.device(), given.storage());
+  storage->is_argument = true;
   storage->is_excluded = given.storage()->is_excluded;
   Array array = Array(storage, given.dtype()).view(given.shape(), given.strides());
   code_.buffers[value_of(array).buffer].home = Home::input;

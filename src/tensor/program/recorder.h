@@ -34,6 +34,9 @@ class Recorder {
   /// Ends the recording, well or badly. A temporary that someone still holds gets memory of its own.
   void release();
 
+  bool runs_users_code = false;
+  bool has_walked = false;  // a tape
+
  private:
   friend class Program;
   Value value_of(const Array& array);

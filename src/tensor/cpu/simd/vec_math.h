@@ -132,10 +132,24 @@ FLOAT_ONLY(tanh, x != x)
 FLOAT_ONLY(erf, x != x || (x != 0.0 && abs(x) < 1e-30))
 FLOAT_ONLY(sin, abs(x) > 1000.0)
 FLOAT_ONLY(cos, abs(x) > 1000.0)
-FLOAT_ONLY(log1p, x > 1e30)
-FLOAT_ONLY(expm1, abs(x) > 80.0 || x != x)
 #undef FLOAT_ONLY
 #undef EIGEN_CALL
+
+// Kahan's remedy, twice: log(u) / (u - 1) changes so slowly that the rounding of u does not matter to it.
+
+template <class S>
+MANTISSA_SHARED Vec<S> log1p(Vec<S> x) {
+  if constexpr (!is_float<S>) return lanewise(x, ::log1p);
+  const Vec<S> u = 1.0 + x;
+  return except(where(u == 1.0, x, log(u) * (x / (u - 1.0))), x > 1e30, x, ::log1p);
+}
+
+template <class S>
+MANTISSA_SHARED Vec<S> expm1(Vec<S> x) {
+  if constexpr (!is_float<S>) return lanewise(x, ::expm1);
+  const Vec<S> u = exp(x);
+  return except(where(u == 1.0, x, (u - 1.0) * (x / log(u))), abs(x) > 80.0, x, ::expm1);
+}
 
 template <class S>
 MANTISSA_SHARED Vec<S> erfc(Vec<S> x) {
