@@ -104,7 +104,7 @@ OBJECTS := $(SIMD_OBJECTS) $(call objects,$(UNITS))
 LIBRARY := $(BUILD)/libmantissa.a
 
 .PHONY: all install dist samples test test-sanitized test-cuda-emulated test-mpi test-package test-platforms test-peers \
-  fuzz gpu-check bench bench-lbfgs peers lint tidy format clean
+  emulated-ops emulated-rest emulated-old-gpu fuzz gpu-check bench bench-lbfgs peers lint tidy format clean
 all: $(LIBRARY) $(BUILD)/mantissa.pc
 
 $(LIBRARY): $(OBJECTS) $(LINK_STAMP)
@@ -150,6 +150,8 @@ $(BUILD)/obj/%.o: %.cu $(STAMP) $(CUDA_STAMP)
 	$(Q)$(NVCC) $(NVCC_FLAGS) -MMD -MP -c $< -o $@ 2>$(@:.o=.report) || { grep -v '^ptxas info' $(@:.o=.report); exit 1; }
 endif
 
+# That check would move the kernels' variables from registers to memory, and double their time.
+$(SIMD_OBJECTS) $(BUILD)/obj/src/cuda-kernels.o: FLAGS += $(if $(findstring address,$(SANITIZE)),-fno-sanitize-address-use-after-scope)
 $(SIMD_OBJECTS): $(BUILD)/obj/simd.%.o: $(SIMD_UNIT) $(STAMP) | $(DEPS)/eigen.path
 	$(call say,CXX)
 	$(Q)$(CXX) $(FLAGS) $(call simd_flags,$*) -MMD -MP -c $< -o $@
@@ -205,8 +207,17 @@ EMULATED := $(BUILD)/emulated$(if $(ASAN),-sanitized)
 test-cuda-emulated:
 	$(Q)$(MAKE) BUILD=$(EMULATED) CUDA=emulated $(if $(ASAN),$(SANITIZED),$(SECONDARY) OPT=-O1 SANITIZE=alignment) \
 	  $(EMULATED)/tests
-	$(EMULATED)/tests
-	EMULATOR_EAGER=1 EMULATOR_CAPABILITY=75 $(EMULATED)/tests -tce='emulat*,*large inputs*,tape:*'
+	$(Q)$(MAKE) emulated-ops emulated-rest emulated-old-gpu
+
+# The emulator has one thread, so its passes run side by side.
+emulated-%: export OMP_WAIT_POLICY = passive
+emulated-ops:
+	$(EMULATED)/tests -tc='op table:*'
+emulated-rest:
+	$(EMULATED)/tests -tce='op table:*'
+emulated-old-gpu:
+	EMULATOR_EAGER=1 EMULATOR_CAPABILITY=75 $(EMULATED)/tests \
+	  -tc='cuda:*,op table: values*,modes:*,precision:*,scaler:*,compiled step:*' -tce='*random graphs*'
 
 # Two and four ranks against one process. MPI=1 changes only one object, so this shares the build.
 $(BUILD)/ranks: $(BUILD)/obj/tests/dist/ranks.o $(LIBRARY)

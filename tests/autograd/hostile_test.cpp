@@ -17,7 +17,7 @@ struct Dice {
   /// Mostly small, and sometimes far beyond anything.
   int64_t number() {
     return below(8) > 0 ? below(8) - 3
-                        : one_of<int64_t>({INT64_MIN, INT64_MAX, INT64_MAX / 2, int64_t{1} << 50, -(int64_t{1} << 32)});
+                        : one_of<int64_t>({INT64_MIN, INT64_MAX, INT64_MAX / 2, int64_t{1} << 50, -(int64_t{1} << 50)});
   }
   double real() { return one_of<double>({0, 0.5, 1, 2, -1, 1e300, INFINITY, -INFINITY, NAN}); }
   Shape numbers() {

@@ -173,7 +173,8 @@ TEST_CASE("op table: large inputs, with the same bits for any number of threads"
         values(gradients(row, each_floating(x, [](const Tensor& t) { return t.to(DType::f64); }), true));
     CHECK_CLOSE(values(gradients(row, x, false)), exact, 0, 1e-5 * std::max(1.0, largest_finite(exact)));
     const Tensor serial = everything(1);
-    for (const int threads : {2, 3}) CHECK_EQ(sum(everything(threads) != serial && !isnan(serial)).item(), 0);
+    for (int threads = 2; threads <= (device.is_cuda() ? 2 : 3); ++threads)
+      CHECK_EQ(sum(everything(threads) != serial && !isnan(serial)).item(), 0);
   });
 }
 

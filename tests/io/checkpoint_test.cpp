@@ -7,9 +7,16 @@
 
 namespace {
 
+/// The layers draw their weights in the order of the stored checkpoint's, whatever the compiler.
+nn::Sequential seeded_model(std::uint64_t seed) {
+  manual_seed(seed);
+  const nn::Linear last(3, 1);
+  return nn::Sequential(nn::Linear(2, 3), nn::Tanh(), last);
+}
+
 struct Run {
   Run(const std::string& mode, const std::string& kind, std::uint64_t seed, bool has_norm = false)
-      : model((manual_seed(seed), nn::Sequential(nn::Linear(2, 3), nn::Tanh(), nn::Linear(3, 1)))),
+      : model(seeded_model(seed)),
         precision(mode, {.weight_update = kind == "SGD" ? amp::WeightUpdate::stochastic : amp::WeightUpdate::master}) {
     if (has_norm) model.push_back(nn::Sequential(nn::BatchNorm(1), nn::Dropout(0.2)));
     precision.setup(model);
