@@ -67,8 +67,11 @@ Products::Plan Products::make_plan(const Problem& problem, const Pointers& point
   check(cublas().MatmulPreferenceCreate(&preference), "MatmulPreferenceCreate");
   const std::shared_ptr<cublasLtMatmulPreferenceOpaque_t> owned(preference, cublas().MatmulPreferenceDestroy);
   set<std::uint64_t>(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace_bytes);
-  // A product that is split along its depth must not add its parts in a 16-bit output.
-  set<std::uint32_t>(preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
+  // A product that is split along its depth must not add its parts in a 16-bit output. Even so, it would round its sum
+  // to that output before it adds a bias, and so round twice.
+  const bool may_split = !problem.has_bias || problem.d.type == CUDA_R_32F || problem.d.type == CUDA_R_64F;
+  set<std::uint32_t>(preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+                     may_split ? CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE : CUBLASLT_REDUCTION_SCHEME_NONE);
   set<std::uint32_t>(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, problem.a.alignment);
   set<std::uint32_t>(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, problem.b.alignment);
   set<std::uint32_t>(preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, problem.d.alignment);

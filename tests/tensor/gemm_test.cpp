@@ -1,4 +1,5 @@
 // The product at the sizes where its blocking changes. Small integers make every sum exact, so results must be equal.
+// The sums are too large for 16 bits to hold exactly, so rounding twice would show.
 #include "support/testing.h"
 
 namespace {
@@ -19,9 +20,9 @@ TEST_CASE("gemm: every layout, edge and pass") {
   manual_seed(0);
   for (const Device device : test_devices()) {
     for (const Shape& size : sizes) {
-      const Tensor a = randint(-3, 4, {size[0], size[1]}, DType::f64);
-      const Tensor w = randint(-3, 4, {size[2], size[1]}, DType::f64);
-      const Tensor bias = randint(-3, 4, {size[2]}, DType::f64);
+      const Tensor a = randint(-31, 32, {size[0], size[1]}, DType::f64);
+      const Tensor w = randint(-31, 32, {size[2], size[1]}, DType::f64);
+      const Tensor bias = randint(-31, 32, {size[2]}, DType::f64);
       const Tensor exact = sum(unsqueeze(a, 1) * w, -1) + bias;
       for (const DType dtype : {DType::f64, DType::f32, DType::bf16, DType::f16}) {
         for (int layouts = 0; layouts < 16 && has_products(device, dtype); ++layouts) {
