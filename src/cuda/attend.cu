@@ -17,6 +17,14 @@ struct Weights {
   Layout slopes;  // in backward, the gradient of the weights, which becomes that of the scores
 };
 
+// These two are calls, or the kernel would hold a copy for each element of each pass.
+__device__ __noinline__ bool is_unmasked(const Weights& w, int64_t at) {
+  return w.mask.data[w.mask.offset_of(at)] != 0;
+}
+__device__ __noinline__ bool survives(const Weights& w, int64_t at) {
+  return (survivors(w.state, at / 4, w.rate) >> at % 4 & 1) != 0;
+}
+
 template <class S, int inputs>
 __global__ void __launch_bounds__(full_block, 2) weigh(MANTISSA_ARGUMENT Weights w) {
   using N = Num<S>;
@@ -25,12 +33,8 @@ __global__ void __launch_bounds__(full_block, 2) weigh(MANTISSA_ARGUMENT Weights
   for (int64_t index = blockIdx.x; index < w.rows; index += gridDim.x) {
     const int64_t start = index * w.keys;
     const int64_t end = w.causal ? index - quotient(index, w.queries) * w.queries + 1 : w.keys;
-    auto sees = [&](int64_t k) { return k < end && (!w.mask.data || w.mask.data[w.mask.offset_of(start + k)] != 0); };
-    auto gain = [&](int64_t k) -> N {
-      if (!w.state) return 1.0;
-      return (survivors(w.state, (start + k) / 4, w.rate) >> (start + k) % 4 & 1) != 0 ? survivor : 0.0;
-    };
-
+    auto sees = [&](int64_t k) { return k < end && (!w.mask.data || is_unmasked(w, start + k)); };
+    auto gain = [&](int64_t k) { return !w.state ? N(1.0) : survives(w, start + k) ? survivor : N(0.0); };
     const Row<S, inputs> row{w.scores, w.slopes, w.scores, w.keys, start};
     const N top = row.largest([&](int64_t k, N x, N) { return sees(k) ? x * scale : N(-INFINITY); });
     const N total = row.sum([&](int64_t k, N x, N) { return sees(k) ? exp(x * scale - top) : N(0.0); });

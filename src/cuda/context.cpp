@@ -234,7 +234,11 @@ std::function<void()> Context::capture(std::span<const Call* const> calls) {
     const Scoped redirected(stream_, capturing_);
     check(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeThreadLocal), "cudaStreamBeginCapture");
     try {
-      for (const Call* call : calls) run(*call);
+      while (!calls.empty()) {
+        const std::size_t scalars = run_scalar_maps(*this, calls);
+        if (scalars == 0) run(*calls.front());
+        calls = calls.subspan(std::max<std::size_t>(scalars, 1));
+      }
     } catch (...) {
       if (cudaStreamEndCapture(stream_, &graph) == cudaSuccess) cudaGraphDestroy(graph);
       cudaGetLastError();

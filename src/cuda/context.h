@@ -110,4 +110,7 @@ void run_rescale(Context& gpu, const Call& call);
 void run_quantize(Context& gpu, const Call& call);
 void run_require(Context& gpu, const Call& call);
 
+/// Runs in one launch some of the maps of single numbers that `calls` starts with, and returns how many.
+std::size_t run_scalar_maps(Context& gpu, std::span<const Call* const> calls);
+
 }  // namespace mantissa::detail::cuda

@@ -41,10 +41,16 @@ __global__ void scatter_add(MANTISSA_ARGUMENT Indexed<T> x) {
     const int64_t o = quotient(line, x.owners);
     const int64_t i = at - line * x.inner;
     const int64_t owner = line - o * x.owners;
-    for (int64_t item = 0; item < x.m; ++item) {
-      const int64_t row = x.place(o, item, i);
-      if ((row & (x.owners - 1)) != owner || !check_index(x.reporter, row, x.n)) continue;
-      x.table[(o * x.n + row) * x.inner + i] += x.items[(o * x.m + item) * x.inner + i];
+    constexpr int ahead = 16;  // places that are asked for before the first is waited for
+    for (int64_t first = 0; first < x.m; first += ahead) {
+      int64_t rows[ahead];
+#pragma unroll
+      for (int k = 0; k < ahead; ++k) rows[k] = x.place(o, smaller(first + k, x.m - 1), i);
+#pragma unroll
+      for (int k = 0; k < ahead; ++k) {
+        if ((rows[k] & (x.owners - 1)) != owner || first + k >= x.m || !check_index(x.reporter, rows[k], x.n)) continue;
+        x.table[(o * x.n + rows[k]) * x.inner + i] += x.items[(o * x.m + first + k) * x.inner + i];
+      }
     }
   }
 }

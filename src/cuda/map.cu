@@ -1,7 +1,6 @@
 // Elementwise ops. One kernel loads a pack of each operand, and then branches to the formula, the same way in all
 // threads. In a chain of calls it goes on with the same pack.
-#include "../tensor/elementwise.h"
-#include "number.cuh"
+#include "formula.cuh"
 #include "pack.cuh"
 
 namespace mantissa::detail::cuda {
@@ -13,7 +12,7 @@ constexpr int carried = -2;
 
 template <class S>
 struct Stage {
-  int formula;  // 4 * op + variant
+  int formula;
   DType dtype;
   signed char out, in[slot_count];
   S constants[slot_count];
@@ -27,22 +26,6 @@ struct Map {
   Layout operands[most_chain_operands];
   bool single[most_chain_operands];  // it has one element
 };
-
-template <class F, int variant, int variants, bool real, class S>
-__device__ __forceinline__ void apply(Pack<S>& out, const Pack<S> (&in)[slot_count]) {
-  if constexpr (variant < variants && (!std::is_integral_v<S> || (variant == 0 && !real))) {
-    using N = Num<S>;
-#pragma unroll
-    for (int i = 0; i < Pack<S>::size; ++i) {
-      const formula::Args<N> args{N::of(in[0].at[i]), N::of(in[1].at[i]), N::of(in[2].at[i]), N::of(in[3].at[i]),
-                                  N::of(in[4].at[i])};
-      out.at[i] = formula::evaluate<F, variant>(args).v;
-    }
-  }
-}
-
-template <MapOp op>
-constexpr int variants_of = info(op).variants;
 
 template <class S>
 __global__ void __launch_bounds__(full_block, 2) map(MANTISSA_ARGUMENT Map<S> m) {
@@ -60,15 +43,7 @@ __global__ void __launch_bounds__(full_block, 2) map(MANTISSA_ARGUMENT Map<S> m)
           in[s] = from == carried ? out : splat(from == constant ? stage.constants[s] : load<S>(m.operands[from], 0));
         }
       }
-      switch (stage.formula) {
-#define VARIANT(name, F, yields, variant)                                                          \
-  case 4 * static_cast<int>(MapOp::name) + variant:                                                \
-    apply<formula::F, variant, variants_of<MapOp::name>, Yields::yields == Yields::real>(out, in); \
-    break;
-#define ROW(name, F, inputs, yields, ...) \
-  VARIANT(name, F, yields, 0) VARIANT(name, F, yields, 1) VARIANT(name, F, yields, 2) VARIANT(name, F, yields, 3)
-        MANTISSA_ELEMENTWISE(ROW)  // NOLINT(bugprone-branch-clone)
-      }
+      apply_formula(stage.formula, out, in);
       if (stage.out != carried) {
         store_pack(m.operands[stage.out], start, m.count, out);
       } else {
@@ -91,9 +66,9 @@ void launch_map(Context& gpu, const Call& call) {
       m.single[operands] = array.numel() == 1;
       return operands++;
     };
-    Stage<S>& stage = m.stages[m.length++] = {4 * now->op + now->variant, out.dtype(), place(out), {}, {}};
+    Stage<S>& stage = m.stages[m.length++] = {formula_of(*now), out.dtype(), place(out), {}, {}};
     for (int s = 0; s < slot_count; ++s) {
-      const bool is_read = map_table[now->op].slots[now->variant] >> s & 1;
+      const bool is_read = reads_slot(*now, s);
       stage.in[s] = is_read && now->in[s] ? place(*now->in[s]) : constant;
       if (is_read && !now->in[s]) stage.constants[s] = cast_number<S>(now->scalars[s]);
     }

@@ -22,11 +22,6 @@ struct alignas(sizeof(E) * size < 16 ? sizeof(E) * size : 16) Stored {
   E at[size];
 };
 
-template <class E, int size>
-__device__ __forceinline__ bool is_aligned(const void* data, int64_t offset) {
-  return (reinterpret_cast<std::uintptr_t>(data) + offset * sizeof(E)) % alignof(Stored<E, size>) == 0;
-}
-
 /// The toolkit's conversions round to nearest even and overflow to inf, like `encode`. Those to FP8 must be told to.
 template <class E, class S>
 __device__ __forceinline__ E narrowed(S value) {
@@ -82,14 +77,17 @@ struct Flat {
   DType dtype;
 
   __device__ int64_t offset_of(int64_t index) const { return index; }
-  __device__ bool is_dense(int64_t /*start*/, int64_t /*count*/) const { return true; }
+  __device__ int64_t step() const { return 1; }
+  __device__ int64_t run_from(int64_t /*index*/) const { return INT64_MAX; }
 };
 
 inline Flat flat(const Array* array) { return array ? Flat{array->data<char>(), array->dtype()} : Flat{}; }
 
 template <class S, class View>
 __device__ __forceinline__ S load(const View& view, int64_t index) {
-  return load_one<S>(view.dtype, view.data, view.offset_of(index));
+  const int64_t offset = view.offset_of(index);
+  if (view.dtype == dtype_of<S>) return reinterpret_cast<const S*>(view.data)[offset];
+  return load_one<S>(view.dtype, view.data, offset);
 }
 
 template <class S, class View>
@@ -104,46 +102,85 @@ __device__ __forceinline__ Pack<S> splat(S value) {
   return pack;
 }
 
-/// The pack from element `start` on. Those from `end` on are `pad`.
-template <class S, class View>
-__device__ __forceinline__ Pack<S> load_pack(const View& view, int64_t start, int64_t end, S pad = S{}) {
-  constexpr int size = Pack<S>::size;
-  Pack<S> pack;
-  if (start + size <= end && view.is_dense(start, size)) {
-    const int64_t offset = view.offset_of(start);
-    const bool done = with_fast_type<S>(view.dtype, [&](auto type) {
-      using E = decltype(type);
-      if (!is_aligned<E, size>(view.data, offset)) return false;
-      const auto stored = *reinterpret_cast<const Stored<E, size>*>(view.data + offset * sizeof(E));
-      for (int i = 0; i < size; ++i) pack.at[i] = static_cast<S>(stored.at[i]);
-      return true;
-    });
-    if (done) return pack;
-  }
+/// The offsets of the pack from element `start` on. Those from `end` on repeat the last, so all are safe to read.
+template <int size, class View>
+__device__ __forceinline__ void find_offsets(const View& view, int64_t start, int64_t end, int64_t (&offsets)[size]) {
+  offsets[0] = view.offset_of(start);
+  const int64_t run = view.run_from(start);
 #pragma unroll
-  for (int i = 0; i < size; ++i) pack.at[i] = start + i < end ? load<S>(view, start + i) : pad;
+  for (int i = 1; i < size; ++i) {
+    offsets[i] = start + i >= end ? offsets[i - 1] : i < run ? offsets[i - 1] + view.step() : view.offset_of(start + i);
+  }
+}
+
+/// How a view goes into a call without being put on the stack. A Layout is part of the kernel's argument.
+template <class View>
+using Passed = std::conditional_t<std::is_same_v<View, Flat>, Flat, const View&>;
+
+// The general path for a pack, which is a call too. It asks for all the elements before it waits for any.
+template <class S, class View>
+__device__ __noinline__ Pack<S> gather_pack(Passed<View> view, int64_t start, int64_t end, S pad) {
+  constexpr int size = Pack<S>::size;
+  int64_t offsets[size];
+  find_offsets(view, start, end, offsets);
+  Pack<S> pack;
+  const bool fast = with_fast_type<S>(view.dtype, [&](auto type) {
+    for (int i = 0; i < size; ++i)
+      pack.at[i] = static_cast<S>(reinterpret_cast<decltype(type)*>(view.data)[offsets[i]]);
+    return true;
+  });
+#pragma unroll
+  for (int i = 0; i < size; ++i) {
+    if (!fast) pack.at[i] = load_one<S>(view.dtype, view.data, offsets[i]);
+    if (start + i >= end) pack.at[i] = pad;
+  }
   return pack;
 }
 
 template <class S, class View>
-__device__ __forceinline__ void store_pack(const View& view, int64_t start, int64_t end, const Pack<S>& pack) {
-  constexpr int size = Pack<S>::size;
-  if (start + size <= end && view.is_dense(start, size)) {
-    const int64_t offset = view.offset_of(start);
-    const bool done = with_fast_type<S>(view.dtype, [&](auto type) {
-      using E = decltype(type);
-      if (!is_aligned<E, size>(view.data, offset)) return false;
-      Stored<E, size> stored;
-      for (int i = 0; i < size; ++i) stored.at[i] = narrowed<E>(pack.at[i]);
-      *reinterpret_cast<Stored<E, size>*>(view.data + offset * sizeof(E)) = stored;
-      return true;
-    });
-    if (done) return;
-  }
+__device__ __noinline__ void scatter_pack(Passed<View> view, int64_t start, int64_t end, Pack<S> pack) {
+  int64_t offsets[Pack<S>::size];
+  find_offsets(view, start, end, offsets);
 #pragma unroll
-  for (int i = 0; i < size; ++i) {
-    if (start + i < end) store(view, start + i, pack.at[i]);
+  for (int i = 0; i < Pack<S>::size; ++i) {
+    if (start + i < end) store_one(view.dtype, view.data, offsets[i], pack.at[i]);
   }
+}
+
+/// Calls `move(stored)` if the pack from `start` on lies in memory as one aligned vector, and says whether it did.
+template <class S, class View, class Move>
+__device__ __forceinline__ bool with_vector(const View& view, int64_t start, int64_t end, const Move& move) {
+  constexpr int size = Pack<S>::size;
+  if (start + size > end || view.step() != 1 || view.run_from(start) < size) return false;
+  const int64_t offset = view.offset_of(start);
+  return with_fast_type<S>(view.dtype, [&](auto type) {
+    using Vector = Stored<decltype(type), size>;
+    char* address = view.data + offset * sizeof(type);
+    if (reinterpret_cast<std::uintptr_t>(address) % alignof(Vector) != 0) return false;
+    move(*reinterpret_cast<Vector*>(address));
+    return true;
+  });
+}
+
+/// The pack from element `start` on, which is before `end`. Those from `end` on are `pad`.
+template <class S, class View>
+__device__ __forceinline__ Pack<S> load_pack(const View& view, int64_t start, int64_t end, S pad = S{}) {
+  Pack<S> pack;
+  const bool done = with_vector<S>(view, start, end, [&](const auto& memory) {
+    const auto stored = memory;
+    for (int i = 0; i < Pack<S>::size; ++i) pack.at[i] = static_cast<S>(stored.at[i]);
+  });
+  return done ? pack : gather_pack<S, View>(view, start, end, pad);
+}
+
+template <class S, class View>
+__device__ __forceinline__ void store_pack(const View& view, int64_t start, int64_t end, const Pack<S>& pack) {
+  const bool done = with_vector<S>(view, start, end, [&](auto& memory) {
+    std::remove_reference_t<decltype(memory)> stored;
+    for (int i = 0; i < Pack<S>::size; ++i) stored.at[i] = narrowed<std::decay_t<decltype(stored.at[0])>>(pack.at[i]);
+    memory = stored;
+  });
+  if (!done) scatter_pack<S, View>(view, start, end, pack);
 }
 
 /// The value that `value` would have after being stored as `dtype`.

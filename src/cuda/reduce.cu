@@ -15,6 +15,7 @@ template <class S>
 struct Reduce {
   ReduceOp op;
   int64_t results, length, pieces, piece;
+  int across, down;  // the packs of results in a block of `reduce_columns`, and the threads for each
   double divisor;
   Layout in, out;
   Partial<S>* partials;  // [results, pieces], if there are several pieces
@@ -64,27 +65,38 @@ __global__ void __launch_bounds__(full_block, 2) reduce_rows(MANTISSA_ARGUMENT R
   }
 }
 
-/// For results that lie side by side in memory, and short rows. The input is [length, results], and a thread takes a
-/// pack of neighbouring results.
+/// For results that lie side by side in memory, and short rows. The input is [length, results]. A thread takes a pack
+/// of neighbouring results from every `down`-th row, and the block joins those in shared memory.
 template <class S>
 __global__ void __launch_bounds__(full_block, 2) reduce_columns(MANTISSA_ARGUMENT Reduce<S> r) {
   constexpr int size = Pack<S>::size;
-  const int64_t packs = ceil_div<int64_t>(r.results, size);
-  for (int64_t task = first_item(); task < packs * r.pieces; task += item_stride()) {
-    const int64_t part = quotient(task, packs);
-    const int64_t first = (task - part * packs) * size;
-    Partial<S> totals[size];
+  const int width = r.across * size;
+  const int64_t strips = ceil_div<int64_t>(r.results, width);
+  const auto thread = static_cast<int>(threadIdx.x);
+  auto* found = shared_memory<Partial<S>>();  // [down, width]
+  for (int64_t task = blockIdx.x; task < strips * r.pieces; task += gridDim.x) {
+    const int64_t part = quotient(task, strips);
+    const int64_t left = (task - part * strips) * width;
+    const int64_t first = left + int64_t{thread % r.across} * size;
+    if (thread < r.across * r.down && first < r.results) {
+      Partial<S> totals[size];
 #pragma unroll
-    for (Partial<S>& total : totals) total = {0, -1};
-    for (int64_t k = part * r.piece; k < smaller(r.length, (part + 1) * r.piece); ++k) {
-      const Pack<S> pack = load_pack<S>(r.in, k * r.results + first, (k + 1) * r.results);
+      for (Partial<S>& total : totals) total = {0, -1};
+      for (int64_t k = part * r.piece + thread / r.across; k < smaller(r.length, (part + 1) * r.piece); k += r.down) {
+        const Pack<S> pack = load_pack<S>(r.in, k * r.results + first, (k + 1) * r.results);
 #pragma unroll
-      for (int i = 0; i < size; ++i) totals[i] = r.add(totals[i], Ranked<S>{pack.at[i], k});
+        for (int i = 0; i < size; ++i) totals[i] = r.add(totals[i], Ranked<S>{pack.at[i], k});
+      }
+#pragma unroll
+      for (int i = 0; i < size; ++i) found[thread * size + i] = totals[i];
     }
-#pragma unroll
-    for (int i = 0; i < size; ++i) {
-      if (first + i < r.results) r.deliver(first + i, part, totals[i]);
+    __syncthreads();
+    for (int column = thread; column < width && left + column < r.results; column += static_cast<int>(blockDim.x)) {
+      Partial<S> total = found[column];
+      for (int row = 1; row < r.down; ++row) total = r.combine(total, found[row * width + column]);
+      r.deliver(left + column, part, total);
     }
+    __syncthreads();
   }
 }
 
@@ -109,11 +121,15 @@ void launch_reduce(Context& gpu, const Call& call) {
   const std::size_t kept = x.rank() - call.variant;
   const bool columns = length < warp || (results >= 8 && x.shape()[kept - 1] > 1 && x.strides()[kept - 1] == 1);
 
-  // Enough pieces to fill the GPU, but none so short that the second pass costs more than the first.
-  const int threads = block_for(ceil_div<int64_t>(length, Pack<S>::size));
+  // Enough threads and pieces to fill the GPU, but each thread of a piece has four loads to make.
   const int64_t packs = ceil_div<int64_t>(results, Pack<S>::size);
-  const int64_t wanted = ceil_div(gpu.resident_threads(), columns ? packs : results * threads);
-  const int64_t piece = round_up<int64_t>(ceil_div(length + 1, wanted), columns ? 32 : 4 * full_block * Pack<S>::size);
+  int down = 1;
+  while (down < warp && int64_t{4} * down < length && packs * down < gpu.resident_threads()) down *= 2;
+  const auto across = static_cast<int>(smaller<int64_t>(packs, full_block / down));
+  const int threads = block_for(columns ? int64_t{across} * down : ceil_div<int64_t>(length, Pack<S>::size));
+  const int64_t wanted = ceil_div(gpu.resident_threads(), columns ? packs * down : results * threads);
+  const int64_t piece =
+      round_up<int64_t>(ceil_div(length + 1, wanted), 4L * (columns ? down : full_block * Pack<S>::size));
   const int64_t pieces = length > 0 ? ceil_div(length, piece) : 1;
   const Array partials = pieces > 1 ? gpu.scratch<Partial<S>>(results * pieces) : Array();
 
@@ -122,12 +138,15 @@ void launch_reduce(Context& gpu, const Call& call) {
                     length,
                     pieces,
                     piece,
+                    across,
+                    down,
                     call.scalars[0],
                     Layout(x, static_cast<std::size_t>(columns ? call.variant : 0)),
                     Layout(*call.out[0]),
                     pieces > 1 ? partials.data<Partial<S>>() : nullptr};
   if (columns) {
-    launch_threads(gpu, reduce_columns<S>, packs * pieces, r);
+    launch_blocks(gpu, reduce_columns<S>, ceil_div<int64_t>(packs, across) * pieces, threads, r,
+                  sizeof(Partial<S>) * threads * Pack<S>::size);
   } else {
     launch_blocks(gpu, reduce_rows<S>, results * pieces, threads, r, reduction_bytes);
   }

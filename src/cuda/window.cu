@@ -1,5 +1,5 @@
 // Kernels over a sliding window: pooling, and the unfolding that turns a convolution into products for cuBLASLt.
-// Every thread gathers one element of its output, so nothing needs atomics.
+// Every thread gathers its own elements of the output, so nothing needs atomics.
 #include <algorithm>
 
 #include "../tensor/kernels.h"
@@ -24,7 +24,7 @@ struct Spot {
 struct Sliding {
   Window window;
   int64_t height, width, rows, columns;
-  int64_t count = 0;  // of the output's elements
+  int64_t count = 0;  // of the threads' items
   Flat from{}, to{}, choices{};
   int64_t images = 0, channels = 0;  // of a convolution
   bool chooses = false;
@@ -51,16 +51,21 @@ struct Sliding {
   }
 };
 
-/// Images [N, C, H, W] to windows [C, taps, N, H', W'].
+/// Images [N, C, H, W] to windows [C, taps, N, H', W']. A thread takes all the taps of a window.
 template <class S>
 __global__ void unfold(MANTISSA_ARGUMENT Sliding s) {
+  const int64_t line = s.images * s.rows * s.columns;
   for (int64_t at = first_item(); at < s.count; at += item_stride()) {
     const Spot result(at, s.rows, s.columns);
-    const int64_t line = quotient(result.plane, s.images);
-    const Spot tap(line, s.window.down.size, s.window.across.size);
-    const int64_t plane = (result.plane - line * s.images) * s.channels + tap.plane;
-    const int64_t pixel = s.pixel(result, tap.row, tap.column);
-    store(s.to, at, pixel < 0 ? S{0} : load<S>(s.from, plane * s.height * s.width + pixel));
+    const int64_t channel = quotient(result.plane, s.images);
+    const int64_t plane = (result.plane - channel * s.images) * s.channels + channel;
+    int64_t to = at + channel * (s.window.taps() - 1) * line;
+    for (int i = 0; i < s.window.down.size; ++i) {
+      for (int j = 0; j < s.window.across.size; ++j, to += line) {
+        const int64_t pixel = s.pixel(result, i, j);
+        store(s.to, to, pixel < 0 ? S{0} : load<S>(s.from, plane * s.height * s.width + pixel));
+      }
+    }
   }
 }
 
@@ -113,8 +118,9 @@ Sliding sliding(const Call& call, const Array& images, const Array& results) {
   return {call.window, images.shape()[-2], images.shape()[-1], results.shape()[-2], results.shape()[-1]};
 }
 
-void launch_sliding(Context& gpu, void (*kernel)(Sliding), Sliding s, const Array& from, const Array& to) {
-  s.count = to.numel();
+void launch_sliding(Context& gpu, void (*kernel)(Sliding), Sliding s, const Array& from, const Array& to,
+                    int64_t outputs_each = 1) {
+  s.count = to.numel() / outputs_each;
   s.from = flat(&from);
   s.to = flat(&to);
   launch_threads(gpu, kernel, s.count, s);
@@ -161,7 +167,7 @@ void run_convolve(Context& gpu, const Call& call) {
     auto g = [&] { return y.reshaped({groups, w.shape()[1], images * pixels}); };
     auto windows = [&] {
       Array result({groups, depth, images * pixels}, x.dtype(), x.device());
-      launch_sliding(gpu, wide ? unfold<double> : unfold<float>, s, x, result);
+      launch_sliding(gpu, wide ? unfold<double> : unfold<float>, s, x, result, s.window.taps());
       return result;
     };
 

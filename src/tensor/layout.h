@@ -34,9 +34,15 @@ struct Layout {
     return offset + index * strides[rank - 1];
   }
 
+  /// So many elements from `index` on are `step()` apart in memory.
+  MANTISSA_SHARED std::int64_t run_from(std::int64_t index) const {
+    return sizes[0] - (rank == 1 ? index : index - quotient(index, sizes[0]) * sizes[0]);
+  }
+  MANTISSA_SHARED std::int64_t step() const { return strides[0]; }
+
   /// Whether elements [start, start + count) lie side by side in memory.
   MANTISSA_SHARED bool is_dense(std::int64_t start, std::int64_t count) const {
-    return strides[0] == 1 && (rank == 1 || start - quotient(start, sizes[0]) * sizes[0] + count <= sizes[0]);
+    return step() == 1 && (rank == 1 || run_from(start) >= count);
   }
 
   template <class S>

@@ -19,7 +19,7 @@ struct Slide {
   MANTISSA_SHARED std::int64_t place(std::int64_t at, std::int64_t tap, std::int64_t places) const {
     const std::int64_t distance = at - pixel(0, tap);
     if (distance < 0) return -1;
-    const std::int64_t result = quotient(distance, stride);
+    const std::int64_t result = stride == 1 ? distance : quotient(distance, stride);
     return result * stride == distance && result < places ? result : -1;
   }
 };

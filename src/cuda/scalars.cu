@@ -1,0 +1,63 @@
+// A step keeps its books (the loss scale, counts, FP8 scales) with dozens of ops on single numbers. In a graph, each
+// run of those is one kernel, in which one thread takes them in turn.
+#include "formula.cuh"
+#include "pack.cuh"
+
+namespace mantissa::detail::cuda {
+namespace {
+
+struct ScalarOp {
+  int formula;
+  DType compute;
+  Flat out, in[slot_count];  // an input with no data is its constant
+  double constants[slot_count];
+};
+
+struct ScalarOps {
+  int count = 0;
+  ScalarOp ops[27] = {};
+};
+
+template <class S>
+struct Single {
+  static constexpr int size = 1;
+  S at[size];
+};
+
+template <class S>
+__device__ __forceinline__ void run_scalar(const ScalarOp& op) {
+  Single<S> in[slot_count];
+#pragma unroll
+  for (int s = 0; s < slot_count; ++s) in[s] = {op.in[s].data ? load<S>(op.in[s], 0) : cast_number<S>(op.constants[s])};
+  Single<S> out{};
+  apply_formula(op.formula, out, in);
+  store(op.out, 0, out.at[0]);
+}
+
+__global__ void in_turn(MANTISSA_ARGUMENT ScalarOps all) {
+  for (int i = 0; first_item() == 0 && i < all.count; ++i) {
+    const ScalarOp& op = all.ops[i];
+    if (op.compute == DType::f32) run_scalar<float>(op);
+    if (op.compute == DType::f64) run_scalar<double>(op);
+    if (op.compute == DType::i64) run_scalar<int64_t>(op);
+  }
+}
+
+}  // namespace
+
+std::size_t run_scalar_maps(Context& gpu, std::span<const Call* const> calls) {
+  ScalarOps all;
+  for (const Call* call : calls.first(std::min(calls.size(), std::size(all.ops)))) {
+    if (call->kind != Kind::map || call->then || call->out[0]->numel() != 1) break;
+    ScalarOp& op = all.ops[all.count++] = {formula_of(*call), call->compute, flat(call->out[0]), {}, {}};
+    for (int s = 0; s < slot_count; ++s) {
+      if (!reads_slot(*call, s)) continue;
+      op.in[s] = flat(call->in[s]);
+      if (!call->in[s]) op.constants[s] = call->scalars[s];
+    }
+  }
+  launch_threads(gpu, in_turn, all.count > 0 ? 1 : 0, all);
+  return all.count;
+}
+
+}  // namespace mantissa::detail::cuda
