@@ -119,8 +119,9 @@ struct Operand {
     if (inner_is_depth != runs_along_depth()) return pack_transposed(outer, inner, place);
     alignas(64) S buffer[longest_strip];
     for (int64_t o = 0; o < outer; ++o) {
-      for (int64_t first = 0; first < inner; first += longest_strip) {
-        const int64_t count = smaller(longest_strip, inner - first);
+      for (int64_t first = 0, count = 0; first < inner; first += count) {
+        count = smaller(longest_strip, inner - first);
+        if (count > lanes<S>) count -= count % lanes<S>;  // so that only the last vector is padded in the buffer
         if (o + 4 < outer) prefetch_strip(o + 4, first, count);
         const auto* words = static_cast<const char*>(strip(o, first, count, buffer));
         for (int64_t i = 0; i < count; i += lanes<S>) {
