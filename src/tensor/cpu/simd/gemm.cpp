@@ -146,19 +146,17 @@ class Rectangle {
         if (pass.sums) {
           tile.out = pass.sums + i * pass.sums_stride + j;
           tile.out_stride = pass.sums_stride;
-        } else if (dtype == dtype_of<S> && columns % lanes<S> == 0) {
+        } else if (dtype == dtype_of<S>) {
           tile.out = reinterpret_cast<S*>(to);
           tile.out_stride = stride;
+          tile.spare = round_up(columns, lanes<S>) - columns;
         }
         for (int64_t row = 0; is_far && row < rows; ++row) {  // by the end of the tile, its results have a place
           prefetch(tile.out + row * tile.out_stride, sizeof(S) * panel);
         }
         tile_function<S, pairs>(rows, ceil_div(columns, lanes<S>))(tile);
-        if (tile.out != staged) continue;
-        for (int64_t row = 0; row < rows; ++row, to += stride * size) {
-          const S* sums = staged + row * panel;
-          dtype == dtype_of<S> ? copy_unpadded(sums, columns, reinterpret_cast<S*>(to))
-                               : store_run(dtype, to, 1, columns, sums);
+        for (int64_t row = 0; tile.out == staged && row < rows; ++row) {
+          store_run(dtype, to + row * stride * size, 1, columns, staged + row * panel);
         }
       }
       // The chain takes finished rows while they are in the L1 cache, but enough at a time to be worth the call.

@@ -117,17 +117,32 @@ struct Operand {
   template <class Place>
   void pack(bool inner_is_depth, int64_t outer, int64_t inner, const Place& place) const {
     if (inner_is_depth != runs_along_depth()) return pack_transposed(outer, inner, place);
+    if (!pairs && is_native() && (inner_is_depth ? depth_stride : line_stride) == 1)
+      return copy_rows(inner_is_depth ? line_stride : depth_stride, outer, inner, place);
     alignas(64) S buffer[longest_strip];
     for (int64_t o = 0; o < outer; ++o) {
-      for (int64_t first = 0, count = 0; first < inner; first += count) {
-        count = smaller(longest_strip, inner - first);
-        if (count > lanes<S>) count -= count % lanes<S>;  // so that only the last vector is padded in the buffer
+      for (int64_t first = 0; first < inner; first += longest_strip) {
+        const int64_t count = smaller(longest_strip, inner - first);
         if (o + 4 < outer) prefetch_strip(o + 4, first, count);
         const auto* words = static_cast<const char*>(strip(o, first, count, buffer));
         for (int64_t i = 0; i < count; i += lanes<S>) {
           store_unaligned(place(o, first + i), load_unaligned<Packet<S>>(words + i * sizeof(S)));
         }
       }
+    }
+  }
+
+  /// For rows that need no conversion, and are `stride` apart.
+  template <class Place>
+  void copy_rows(int64_t stride, int64_t outer, int64_t inner, const Place& place) const {
+    const S* row = reinterpret_cast<const S*>(data);
+    for (int64_t o = 0; o < outer; ++o, row += stride) {
+      int64_t i = 0;
+      for (; i + lanes<S> <= inner; i += lanes<S>) {
+        prefetch(row + i, 1, 4 * stride * sizeof(S));
+        Vec<S>::load(row + i).store(place(o, i));
+      }
+      if (i < inner) Vec<S>::load_first(row + i, inner - i, 0).store(place(o, i));
     }
   }
 

@@ -20,7 +20,7 @@ constexpr int tile_vectors = 2;
 template <class S>
 constexpr int64_t tile_columns = tile_vectors* lanes<S>;
 
-/// out = add + scale a b, in whole vectors. Strides are between rows.
+/// out = add + scale a b. It reads whole vectors. Strides are between rows.
 template <class S>
 struct Tile {
   int64_t depth;
@@ -33,6 +33,7 @@ struct Tile {
   int64_t add_stride;
   S* out;
   int64_t out_stride;
+  int64_t spare = 0;  // lanes at the end of each row that are not stored
 };
 
 template <bool pairs, class P>
@@ -74,7 +75,9 @@ void multiply_tile(const Tile<S>& tile) {
     for (int v = 0; v < vectors; ++v) {
       sums[r][v] *= t.scale;
       if (t.add) sums[r][v] += load_unaligned<P>(t.add + r * t.add_stride + v * lanes<S>);
-      store_unaligned(t.out + r * t.out_stride + v * lanes<S>, sums[r][v]);
+      const Vec<S> result(bit_cast<Native<S>>(sums[r][v]));
+      S* to = t.out + r * t.out_stride + v * lanes<S>;
+      v + 1 == vectors&& t.spare > 0 ? result.store_first(to, lanes<S> - t.spare) : result.store(to);
     }
   }
 }
