@@ -165,6 +165,20 @@ Step scalar(const Setting& setting) {
   };
 }
 
+/// A product and six elementwise ops, which a compiled function fuses. With a depth of 0 there is no product.
+Step fusion(const Setting& setting) {
+  const std::int64_t n = setting.sizes.at("n");
+  const std::int64_t depth = setting.sizes.at("depth");
+  const Tensor w = randn({depth, n}, {}, setting.device);
+  auto chain = [w, depth, precision = amp::Precision(setting.mode)](const Tensor& x) {
+    const auto context = precision.forward_context();
+    const Tensor y = depth > 0 ? matmul(x, w) : x;
+    return y * sigmoid(1.7 * y) + relu(y - 1);
+  };
+  return [chain, fused = compile(chain), x = randn({n, depth > 0 ? depth : n}, {}, setting.device),
+          compiled = setting.compiled] { compiled ? fused(x) : chain(x); };
+}
+
 struct Workload {
   Step (*make)(const Setting& setting);
   Sizes sizes;
@@ -174,6 +188,7 @@ int run(const std::vector<std::string>& args) {
   std::map<std::string, Workload> workloads = {
       {"gemm", {gemm, {{"n", 1024}}}},
       {"scalar", {scalar, {{"length", 1000}}}},
+      {"fusion", {fusion, {{"n", 1024}, {"depth", 256}}}},
       {"churn", {churn, {{"steps", 3334}}}},
       {"tiny", {perceptron<nn::Tanh>, {{"batch", 32}, {"inputs", 2}, {"width", 16}, {"classes", 2}}}},
       {"mlp", {perceptron<nn::ReLU>, {{"batch", 256}, {"inputs", 784}, {"width", 1024}, {"classes", 10}}}},
@@ -241,7 +256,7 @@ int main(int argc, char** argv) {
     std::fprintf(stderr, "bench: %s\n", error.what());
   } catch (const std::exception&) {
     std::fputs(
-        "usage: bench peak|gemm|scalar|churn|tiny|mlp|cnn|gpt MODE [--step eager|compiled] [--size NAME=N]... "
+        "usage: bench peak|gemm|scalar|fusion|churn|tiny|mlp|cnn|gpt MODE [--step eager|compiled] [--size NAME=N]... "
         "[--device D] "
         "[--threads N] [--seconds S] [--profile STEPS] [--watch EVERY]\n",
         stderr);

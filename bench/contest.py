@@ -12,7 +12,7 @@ import tempfile
 
 # Settings that hold OpenBLAS to an older CPU would flatter us.
 ENVIRONMENT = {key: value for key, value in os.environ.items() if key not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")}
-if os.environ.get("MANTISSA_ISA") == "avx2":  # then the peers are held to it too
+if os.environ.get("MANTISSA_ISA") == "avx2":  # then the peers are held to it too, though JAX's products ignore it
     ENVIRONMENT |= {
         "ATEN_CPU_CAPABILITY": "avx2",
         "MKL_ENABLE_INSTRUCTIONS": "AVX2",

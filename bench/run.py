@@ -40,13 +40,16 @@ PEERS = [
 SCALED = ("n", "batch", "width", "inputs", "channels", "context", "length")
 CHAIN = 1000  # scalar ops in one tape
 HOPELESS = 3  # a peer this many times slower than the fastest is not timed again
-LAYOUT = "| {:<17} | {:>9} | {:>9} | {:>17} | {:>7} | {:<16} | {:>9} | {:>8} |"
+WIDER = {"bf16": "fp32", "fp16": "fp32", "fp8": "bf16"}  # timed in turn with a row, because the machine drifts
+LAYOUT = "| {:<17} | {:>9} | {:>9} | {:>17} | {:>7} | {:>11} | {:<16} | {:>9} | {:>8} |"
+HEADINGS = ("row", "eager", "compiled", "GFLOP/s, of peak", "memory", "speed", "fastest peer", "its time", "speed-up")
 
 
 @dataclass
 class Row:
     name: str
     ours: dict[str, float] = field(default_factory=dict)  # in ms: eager, and for a training step compiled
+    wider: dict[str, float] = field(default_factory=dict)  # ours in the next wider precision
     peers: dict[str, float] = field(default_factory=dict)
     gflop: float = 0
     peak_gflops: float = 0
@@ -65,6 +68,8 @@ class Row:
             *(show_time(self.ours[step]) if step in self.ours else "" for step in ("eager", "compiled")),
         ]
         cells += [share, f"{self.megabytes:.0f} MB" if self.gflop else ""]
+        alike = self.ours.get("compiled", self.ours["eager"])
+        cells += [f"{ms / alike:.2f} x {mode}" for mode, ms in self.wider.items()] or [""]
         if not self.peers:
             return [*cells, "", "", ""]
         ratio, peer = self.speed_up()
@@ -142,6 +147,10 @@ class Benchmark:
         row = Row(name, gflop=gflop_of(workload, sizes))
         steps = ["eager"] if eager or workload == "gemm" else ["eager", "compiled"]
         commands = {step: self.ours(workload, precision, *flags, "--step", step) for step in steps}
+        own_times = dict.fromkeys(steps, row.ours)
+        if wider := WIDER.get(precision):
+            commands[wider] = self.ours(workload, wider, *flags, "--step", steps[-1])
+            own_times[wider] = row.wider
         for label, python, peer in self.peers:
             can_run = precision != "fp8" and workload != "scalar" and (workload != "gemm" or peer != "torch-compile")
             if can_run and (peer == "torch" or not eager):
@@ -156,9 +165,9 @@ class Benchmark:
                     kind = "bf16" if precision == "fp8" else precision
                     row.peak_gflops = max(row.peak_gflops, self.peak(kind)["gflops"])
                 for label, command in commands.items():
-                    if label in steps or self.is_worth_timing(row, label):
+                    if label in own_times or self.is_worth_timing(row, label):
                         running[label] = running.get(label) or stack.enter_context(closing(Contestant(command)))
-                        self.take_turn(row, label, running[label], is_ours=label in steps)
+                        self.take_turn(row, label, running[label], own_times.get(label, row.peers))
             row.megabytes = running[steps[-1]].latest["megabytes"]
         for times in (row.ours, row.peers) if workload == "scalar" else ():
             times.update({label: ms / sizes["length"] for label, ms in times.items()})
@@ -172,14 +181,14 @@ class Benchmark:
         # torch.compile calls the same products as PyTorch, so where those are hopeless it is not tried.
         return not is_hopeless(label) and not (label == "torch.compile" and row.gflop and is_hopeless("PyTorch MKL"))
 
-    def take_turn(self, row: Row, label: str, contestant: Contestant, is_ours: bool) -> None:
+    def take_turn(self, row: Row, label: str, contestant: Contestant, times: dict[str, float]) -> None:
         compiles = label in ("JAX", "torch.compile") or not row.peers
         patience = 900 if compiles else 2 + self.args.seconds + 5 * HOPELESS * min(row.peers.values()) / 1e3
         try:
             contestant.round(self.args.seconds, patience)
-            (row.ours if is_ours else row.peers)[label] = contestant.ms
+            times[label] = contestant.ms
         except (TimeoutError, RuntimeError) as error:
-            if is_ours:
+            if times is not row.peers:
                 raise
             contestant.close()
             row.dropped[label] = f"failed: {str(error).splitlines()[-1:]}" if str(error) else "far too slow"
@@ -251,13 +260,8 @@ def main() -> None:
     benchmark = Benchmark(args)
     machine = f"{args.device}, {benchmark.peak('fp32')['isa']}, {args.threads} threads"
     print(f"On {machine}.", "" if benchmark.peers else "No peers are installed: `make peers` gets those for the CPU.")
-    print(
-        "\n"
-        + LAYOUT.format(
-            "row", "eager", "compiled", "GFLOP/s, of peak", "memory", "fastest peer", "its time", "speed-up"
-        )
-    )
-    print("|---|---:|---:|---:|---:|---|---:|---:|")
+    print("\n" + LAYOUT.format(*HEADINGS))
+    print("|---|---:|---:|---:|---:|---:|---|---:|---:|")
     rows = []
     for name in filter(re.compile(args.only).search, ROWS):
         try:
@@ -266,7 +270,7 @@ def main() -> None:
         except RuntimeError as error:
             if "which need capability" not in str(error) and "cannot run" not in str(error):
                 sys.exit(f"{name}: {error}")
-            print(LAYOUT.format(name, "skipped", "", "the GPU lacks it", *[""] * 4))
+            print(LAYOUT.format(name, "skipped", "", "the GPU lacks it", *[""] * 5))
 
     def is_wanted(part: str) -> bool:
         return args.device == "cpu" and re.search(args.only, part) is not None
