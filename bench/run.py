@@ -54,7 +54,7 @@ class Row:
     gflop: float = 0
     peak_gflops: float = 0
     megabytes: float = 0
-    dropped: dict[str, str] = field(default_factory=dict)  # peers that gave no time, and why
+    dropped: dict[str, str] = field(default_factory=dict)  # peers that did not finish their rounds, and why
 
     def speed_up(self) -> tuple[float, str]:
         peer = min(self.peers, key=lambda label: self.peers[label])
@@ -191,7 +191,8 @@ class Benchmark:
             if times is not row.peers:
                 raise
             contestant.close()
-            row.dropped[label] = f"failed: {str(error).splitlines()[-1:]}" if str(error) else "far too slow"
+            timed_out = isinstance(error, TimeoutError)
+            row.dropped[label] = "far too slow" if timed_out else f"failed: {str(error).splitlines()[-1:]}"
 
     def program_rows(self) -> list[Row]:
         compiling = Row("compile a program", {"eager": min(self.compile("small") for _ in range(3))})
@@ -231,7 +232,7 @@ class Benchmark:
             with ExitStack() as stack:
                 commands = [self.ours(workload, "fp32", "--size", f"{key}={size * times}") for times in (1, 10)]
                 small, large = (stack.enter_context(closing(Contestant(command))) for command in commands)
-                for contestant in [small, large] * 3:
+                for contestant in [small, large] * self.args.rounds:
                     contestant.round(self.args.seconds)
             figures[f"{workload}, time"] = large.ms / small.ms
             figures[f"{workload}, memory"] = large.latest["megabytes"] / small.latest["megabytes"]
@@ -280,7 +281,7 @@ def main() -> None:
         print(LAYOUT.format(*row.cells()), flush=True)
     for row in rows:
         for peer, reason in row.dropped.items():
-            print(f"{row.name}: {peer} gave no time: {reason}")
+            print(f"{row.name}: {peer} dropped out: {reason}")
     results: dict[str, object] = {"machine": machine, "scale": args.scale, "rows": [asdict(row) for row in rows]}
     for part, unit, measure in [("memory", "MB", benchmark.memory), ("growth", "x", benchmark.growth)]:
         if is_wanted(part):
