@@ -155,7 +155,8 @@ class Rectangle {
           prefetch(tile.out + row * tile.out_stride, sizeof(S) * panel);
         }
         tile_function<S, pairs>(rows, ceil_div(columns, lanes<S>))(tile);
-        for (int64_t row = 0; tile.out == staged && row < rows; ++row) {
+        if (tile.out != staged) continue;
+        for (int64_t row = 0; row < rows; ++row) {
           store_run(dtype, to + row * stride * size, 1, columns, staged + row * panel);
         }
       }

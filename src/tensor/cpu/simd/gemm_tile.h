@@ -77,7 +77,8 @@ void multiply_tile(const Tile<S>& tile) {
       if (t.add) sums[r][v] += load_unaligned<P>(t.add + r * t.add_stride + v * lanes<S>);
       const Vec<S> result(bit_cast<Native<S>>(sums[r][v]));
       S* to = t.out + r * t.out_stride + v * lanes<S>;
-      v + 1 == vectors&& t.spare > 0 ? result.store_first(to, lanes<S> - t.spare) : result.store(to);
+      const bool is_partial = t.spare > 0 && v + 1 == vectors;
+      is_partial ? result.store_first(to, lanes<S> - t.spare) : result.store(to);
     }
   }
 }
