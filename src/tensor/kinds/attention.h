@@ -23,6 +23,10 @@ struct Attention {
   bool causal = false;
   ProductOp products = ProductOp::exact;
 
+  /// How many of the first keys a query may see, whatever the mask says.
+  MANTISSA_SHARED std::int64_t keys_in_reach(std::int64_t query, std::int64_t keys) const {
+    return causal && query < keys ? query + 1 : keys;
+  }
   /// The heads of all batches.
   MANTISSA_HOST static std::int64_t heads_of(const Array& x) { return product(x.shape(), 0, x.rank() - 2); }
   /// Whether a GPU's fused kernels take the dtype and the widths.
