@@ -14,9 +14,9 @@ Tensor laid_out(const Tensor& x, int layout) {
 }  // namespace
 
 TEST_CASE("gemm: every layout, edge and pass") {
-  const std::vector<Shape> sizes = {{1, 1, 1},     {5, 3, 15},    {6, 16, 64},   {7, 17, 65},
-                                    {13, 2, 130},  {33, 513, 17}, {9, 2051, 70}, {3, 4200, 33},
-                                    {1100, 5, 19}, {2, 33, 2100}, {8, 1024, 300}};
+  const std::vector<Shape> sizes = {{1, 1, 1},      {5, 3, 15},    {6, 16, 64},   {7, 17, 65},   {13, 2, 130},
+                                    {33, 513, 17},  {9, 2051, 70}, {3, 4200, 33}, {1100, 5, 19}, {2, 33, 2100},
+                                    {8, 1024, 300}, {1, 300, 40},  {37, 131, 1},  {4, 9, 530}};
   manual_seed(0);
   for (const Device device : test_devices()) {
     for (const Shape& size : sizes) {
@@ -61,5 +61,19 @@ TEST_CASE("gemm: inf and NaN reach their own row and column, and no other") {
     const Tensor y = matmul(a, b);
     CHECK_EQ(sum(isnan(y)).item(), 7);
     CHECK_EQ(sum(isinf(y)).item(), 17);
+  }
+}
+
+TEST_CASE("gemm: a row, or a column, has the same bits alone and in a batch") {
+  manual_seed(0);
+  for (const DType dtype : {DType::f64, DType::f32, DType::bf16, DType::f16}) {
+    for (const int layout : {0, 1, 3}) {
+      const Tensor a = laid_out(randn({20, 1101}, dtype), layout);
+      const Tensor b = laid_out(randn({1101, 77}, dtype), layout);
+      const Tensor whole = matmul(a, b);
+      for (const int64_t count : {1, 2, 3, 4})
+        CHECK_EQ(sum(matmul(slice(a, 0, 0, count), b) != slice(whole, 0, 0, count)).item(), 0);
+      CHECK_EQ(sum(matmul(a, select(b, 1, 5)) != select(whole, 1, 5)).item(), 0);
+    }
   }
 }

@@ -95,6 +95,19 @@ auto tile_function(int64_t rows, int64_t vectors) {
   (std::make_integer_sequence<int, tile_rows * tile_vectors>());
 }
 
+/// The end of a tile whose sums have been made in memory, `stride` apart.
+template <class S>
+void finish_tile(const Tile<S>& t, const S* sums, int64_t stride, int64_t rows, int64_t vectors) {
+  for (int64_t r = 0; r < rows; ++r) {
+    for (int64_t v = 0; v < vectors; ++v) {
+      Vec<S> result = Vec<S>::load(sums + r * stride + v * lanes<S>) * Vec<S>::all(t.scale);
+      if (t.add) result = result + Vec<S>::load(t.add + r * t.add_stride + v * lanes<S>);
+      S* to = t.out + r * t.out_stride + v * lanes<S>;
+      t.spare > 0 && v + 1 == vectors ? result.store_first(to, lanes<S> - t.spare) : result.store(to);
+    }
+  }
+}
+
 // The two kinds of tile, as the product sees them. It packs B in panels of `panel` columns.
 
 template <class T, bool in_pairs>
@@ -118,14 +131,7 @@ struct MatrixTiles {
   static void multiply(const Tile<S>& t, int64_t rows, int64_t vectors) {
     alignas(64) S sums[height * panel];
     tile_unit()->multiply(t.a, t.a_stride, t.b, ceil_div(t.depth, step), sums);
-    for (int64_t r = 0; r < rows; ++r) {
-      for (int64_t v = 0; v < vectors; ++v) {
-        Vec<S> result = Vec<S>::load(sums + r * panel + v * lanes<S>) * Vec<S>::all(t.scale);
-        if (t.add) result = result + Vec<S>::load(t.add + r * t.add_stride + v * lanes<S>);
-        S* to = t.out + r * t.out_stride + v * lanes<S>;
-        t.spare > 0 && v + 1 == vectors ? result.store_first(to, lanes<S> - t.spare) : result.store(to);
-      }
-    }
+    finish_tile(t, sums, panel, rows, vectors);
   }
 };
 

@@ -3,10 +3,10 @@
 // An element's terms are added in an order that depends on the depth alone, so the split never changes a bit.
 #include <numeric>
 #include <optional>
+#include <utility>
 
 #include "gemm.h"
-#include "gemm_pack.h"
-#include "gemm_tile.h"
+#include "gemm_few_rows.h"
 #include "map.h"
 
 namespace mantissa::detail::cpu::MANTISSA_SIMD {
@@ -42,16 +42,21 @@ class Rectangle {
     const auto &a = packing_.a, &b = packing_.b;
     const int64_t room = packing_.room(pass_);
     const int64_t a_stride = round_up(room, lanes<S>) | lanes<S>;  // an odd number of vectors spreads over the cache
-    const int64_t b_columns = quotient(b_block_bytes / sizeof(S) / panel, room) * panel;
     // The tile reads an operand where it is, if that needs no conversion and its strides keep it in the cache.
     auto is_near = [&](const auto& x) {
       return !Tiles::pairs && x.is_native() && x.depth * x.depth_stride * sizeof(S) <= most_unpacked_bytes;
     };
-    const bool packs_a = Tiles::step > 1 || (!a.is_words() && !is_near(a));
-    const bool packs_b = !p_.packed_b.data && (!is_near(b) || b.line_stride != 1 || p_.n != width);
+    // A tile takes few words from each row of a transposed A, so there it is enough that those rows are short.
+    const bool has_short_rows = !Tiles::pairs && a.is_native() && a.depth_stride * sizeof(S) <= 512;
+    const bool packs_a = Tiles::step > 1 || (!a.is_words() && !is_near(a) && !has_short_rows);
+    const bool is_b_ready = p_.packed_b.data || (is_near(b) && b.line_stride == 1 && p_.n == width);
+    const bool has_few_rows = !is_b_ready && Tiles::step == 1 && p_.m <= few_rows;
+    const bool packs_b = !is_b_ready && !has_few_rows;
+    const int64_t b_columns = has_few_rows ? p_.n : quotient(b_block_bytes / sizeof(S) / panel, room) * panel;
 
     const Scratch packed_b(packs_b ? room * smaller(b_columns, round_up(p_.n, panel)) * sizeof(S) : 0);
     const Scratch packed_a(packs_a ? round_up(p_.m, Tiles::height) * a_stride * sizeof(S) : 0);
+    const Scratch made(has_few_rows ? p_.m * round_up(p_.n, panel) * sizeof(S) : 0);
     const Scratch bias(p_.bias.data ? width * sizeof(S) : 0);
     if (p_.bias.dtype == dtype_of<S> && p_.bias.data && p_.bias.column_stride == 1) {
       copy_padded(static_cast<const S*>(p_.bias.data), p_.n, bias.as<S>(), S{0});
@@ -84,6 +89,11 @@ class Rectangle {
         const int64_t columns = smaller(b_columns, p_.n - j);
         if (packs_b) {
           packing_.pack_b(word, j, columns, packed_b.as<S>());
+        } else if (has_few_rows) {
+          pass.made = made.as<S>();
+          FewRows<S, Tiles::pairs>{pass.a, pass.a_stride, pass.a_step,  b.from(0, word),
+                                   depth,  p_.n,          made.as<S>(), round_up(p_.n, panel)}
+              .run(p_.m);
         } else if (p_.packed_b.data) {
           pass.b = static_cast<const S*>(p_.packed_b.data) + packing_.offset_in(p_.packed_b, word, j);
         } else {
@@ -110,6 +120,7 @@ class Rectangle {
     int64_t a_stride = 0, a_step = 1;
     const S* b = nullptr;
     int64_t b_stride = panel, b_column_step = 0;  // the panel of column j starts j steps on
+    const S* made = nullptr;                      // or else the sums of a b themselves
     const S* add = nullptr;                       // the bias in the first pass, and the sums so far in later ones
     int64_t add_stride = 0;
     S* sums = nullptr;  // where they go, unless they are to be rounded into the result
@@ -132,7 +143,7 @@ class Rectangle {
                      .a = pass.a + i * pass.a_stride,
                      .a_stride = pass.a_stride,
                      .a_step = pass.a_step,
-                     .b = pass.b + j * pass.b_column_step,
+                     .b = pass.made ? nullptr : pass.b + j * pass.b_column_step,
                      .b_stride = pass.b_stride,
                      .scale = static_cast<S>(p_.scale),
                      .add = pass.add ? pass.add + i * pass.add_stride + j : nullptr,
@@ -150,7 +161,9 @@ class Rectangle {
         for (int64_t row = 0; is_far && row < rows; ++row) {  // by the end of the tile, its results have a place
           prefetch(tile.out + row * tile.out_stride, sizeof(S) * panel);
         }
-        Tiles::multiply(tile, rows, ceil_div(columns, lanes<S>));
+        const int64_t vectors = ceil_div(columns, lanes<S>);
+        pass.made ? finish_tile(tile, pass.made + j, round_up(count, panel), rows, vectors)
+                  : Tiles::multiply(tile, rows, vectors);
         if (tile.out != staged) continue;
         for (int64_t row = 0; row < rows; ++row) {
           store_run(dtype, to + row * stride * size, 1, columns, staged + row * panel);
@@ -200,7 +213,7 @@ struct Batch {
 /// Cuts each product into a grid of rectangles, enough for all threads, such that the least is packed twice.
 void multiply_all(const Product& p, const Batch& batch) {
   if (batch.count == 0 || p.m == 0 || p.n == 0) return;
-  const int64_t work = batch.count * p.m * p.n * (p.k + 16) / 16;
+  const int64_t work = batch.count * (p.m < few_rows ? few_rows : p.m) * p.n * (p.k + 16) / 16;
   const int64_t threads = threads_for(work);
   if (threads == 1 && batch.count == 1 && p.m <= most_rows && p.n <= most_columns) return run_rectangle(p);
   const int64_t parts = batch.count >= 4 * threads ? 1 : threads / std::gcd(batch.count, threads);
@@ -285,18 +298,26 @@ void run(const kind::Matmul& op, const Call& call) {
   const Array& out = *call.out[op.result];
   const Array* bias = call.in[op.bias];
   const Shape& shape = out.shape();
-  multiply_all(
-      {.m = shape[1],
-       .n = shape[2],
-       .k = a.shape()[2],
-       .a = first_of(a),
-       .b = first_of(b),
-       .out = {out.data(), out.dtype(), shape[2]},
-       .tf32 = op.op == ProductOp::tf32,
-       .scale = call.in[op.a_step] ? *call.in[op.a_step]->data<float>() * *call.in[op.b_step]->data<float>() : 1,
-       .bias = bias ? Matrix{bias->data(), bias->dtype(), 0, bias->strides()[0]} : Matrix{},
-       .call = &call},
-      {shape[0], a.strides()[0], b.strides()[0], shape[1] * shape[2]});
+  Product product{
+      .m = shape[1],
+      .n = shape[2],
+      .k = a.shape()[2],
+      .a = first_of(a),
+      .b = first_of(b),
+      .out = {out.data(), out.dtype(), shape[2]},
+      .tf32 = op.op == ProductOp::tf32,
+      .scale = call.in[op.a_step] ? *call.in[op.a_step]->data<float>() * *call.in[op.b_step]->data<float>() : 1,
+      .bias = bias ? Matrix{bias->data(), bias->dtype(), 0, bias->strides()[0]} : Matrix{},
+      .call = &call};
+  Batch batch{shape[0], a.strides()[0], b.strides()[0], shape[1] * shape[2]};
+  if (product.n == 1) {  // one column would fill one lane of each vector, so it is made as a row: (a b)' = b' a'
+    std::swap(product.m, product.n);
+    product.a = std::exchange(product.b, product.a.transposed()).transposed();
+    std::swap(batch.a, batch.b);
+    product.out.row_stride = product.n;
+    product.bias.column_stride = 0;
+  }
+  multiply_all(product, batch);
 }
 
 }  // namespace mantissa::detail::cpu::MANTISSA_SIMD
