@@ -19,7 +19,8 @@ enum class Yields : std::uint8_t {
 };
 
 // `reads` has one word for each differentiable input: the values that its derivative reads besides g, which are the
-// ones that the tape must save. "-" reads none, and "=" passes g on unchanged. The tests draw from [low, high].
+// ones that the tape must save. "-" reads none, and "=" passes g on unchanged. A capital is saved only for higher
+// derivatives. The tests draw from [low, high].
 // clang-format off
 #define MANTISSA_ELEMENTWISE(ROW)                                                  \
   /*  name         formula       inputs  yields   autocast  reads         low  high */ \
@@ -57,7 +58,7 @@ enum class Yields : std::uint8_t {
   ROW(atan,        Atan,         1,      real,    other,    "a",          -3,   3)   \
   ROW(sinh,        Sinh,         1,      real,    other,    "a",          -3,   3)   \
   ROW(cosh,        Cosh,         1,      real,    other,    "a",          -3,   3)   \
-  ROW(tanh,        Tanh,         1,      real,    other,    "a",          -3,   3)   \
+  ROW(tanh,        Tanh,         1,      real,    other,    "aY",         -3,   3)   \
   ROW(erf,         Erf,          1,      real,    other,    "a",          -3,   3)   \
   ROW(sigmoid,     Sigmoid,      1,      real,    other,    "a",          -6,   6)   \
   ROW(softplus,    Softplus,     1,      real,    deny,     "a",          -6,   6)   \
@@ -68,7 +69,8 @@ enum class Yields : std::uint8_t {
   ROW(gelu_tanh,   GeluTanh,     1,      real,    other,    "a",          -3,   3)   \
   ROW(logit_loss,  LogitLoss,    2,      real,    deny,     "ab a",       -3,   3)   \
   ROW(standardize, Standardize,  3,      real,    other,    "c c ab",     -3,   3)   \
-  ROW(tanh_derivative, TanhDerivative, 2, real, other,    "by",         -3,   3)   \
+  ROW(tanh_derivative, TanhDerivative, 2, real,  other,    "Aby",        -3,   3)   \
+  ROW(tanh_curvature, TanhCurvature, 3,  real,    other,    "bc",         -3,   3)   \
   ROW(normal_cdf,  NormalCdf,    1,      real,    other,    "a",          -3,   3)   \
   ROW(spacing,     Spacing,      3,      real,    other,    "",           -3,   3)   \
   ROW(snap,        Snap,         3,      real,    other,    "",           -3,   3)   \
@@ -105,6 +107,7 @@ struct MapInfo {
   double low, high;
   int variants = 1;                 // the value, and one for each derivative
   std::array<unsigned, 4> slots{};  // for each variant, the slots that it reads, one bit each
+  unsigned for_higher = 0;          // the slots that only higher derivatives need
   std::array<bool, 3> passes_g{};   // for each input, whether its gradient is g itself
 
   constexpr MapInfo(const char* op, int count, Yields result, CastClass autocast, std::string_view reads, double from,
@@ -116,6 +119,7 @@ struct MapInfo {
       if (previous == ' ') slots[variants++] = 1U << slot_g;
       if (letter == '=') passes_g[variants - 2] = true;
       if (letter >= 'a') slots[variants - 1] |= 1U << (letter == 'y' ? slot_y : letter - 'a');
+      if (letter >= 'A' && letter < 'a') for_higher |= 1U << (letter == 'Y' ? slot_y : letter - 'A');
       previous = letter;
     }
   }

@@ -47,6 +47,12 @@ MANTISSA_SHARED T tanh_derivative(const T& a, const T& /*y*/) {
   return tanh_derivative(a);
 }
 
+/// The second derivative of tanh, given y = tanh(a) and the first derivative.
+template <class T>
+MANTISSA_SHARED T tanh_curvature(const T& /*a*/, const T& y, const T& derivative) {
+  return -2.0 * y * derivative;
+}
+
 /// The normal distribution function. With erfc in place of 1 + erf, the left tail does not cancel.
 template <class T>
 MANTISSA_SHARED T normal_cdf(const T& a) {
@@ -93,8 +99,10 @@ struct Tanh       { FORMULA(value, tanh(a))           FORMULA(da, g * tanh_deriv
 struct Erf        { FORMULA(value, erf(a))            FORMULA(da, g * (1.1283791670955126 * exp(-a * a))) };  // 2/sqrt(pi)
 struct Sigmoid    { FORMULA(value, sigmoid(a))        FORMULA(da, g * (0.25 * tanh_derivative(0.5 * a))) };
 
-// For a Tensor, these two functions are ops of their own, so that higher derivatives keep their digits too.
-struct TanhDerivative { FORMULA(value, tanh_derivative(a))  FORMULA(da, g * (-2.0 * b * y)) };  // b is tanh(a)
+// For a Tensor, these functions are ops of their own, so that higher derivatives keep their digits too, and save few
+// values. b is tanh(a), and c its derivative.
+struct TanhDerivative { FORMULA(value, tanh_derivative(a))  FORMULA(da, g * tanh_curvature(a, b, y)) };
+struct TanhCurvature  { FORMULA(value, tanh_curvature(a, b, c))  FORMULA(da, g * (c * (6.0 * b * b - 2.0))) };
 struct NormalCdf      { FORMULA(value, normal_cdf(a))       FORMULA(da, g * normal_density(a)) };
 
 // Step functions have a gradient of zero.

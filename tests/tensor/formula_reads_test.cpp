@@ -47,7 +47,9 @@ void check_row(const MapInfo& row) {
   INFO(std::string(row.name));
   const formula::Args<Number> args{Number::of(slot_a), Number::of(slot_b), Number::of(slot_c), Number::of(slot_y),
                                    Number::of(slot_g)};
-  const unsigned only_for_derivative = std::is_same_v<F, formula::TanhDerivative> ? 1U << slot_b : 0;
+  const unsigned only_for_derivative = std::is_same_v<F, formula::TanhDerivative>  ? 1U << slot_b
+                                       : std::is_same_v<F, formula::TanhCurvature> ? 1U << slot_a
+                                                                                   : 0;
   CHECK_EQ(letters(F::value(args).slots | only_for_derivative), letters(row.slots[0]));
 
   std::vector<Number> gradients;

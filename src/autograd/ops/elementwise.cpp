@@ -30,6 +30,11 @@ Tensor formula::tanh_derivative(const Tensor& a) {
 }
 
 template <>
+Tensor formula::tanh_curvature(const Tensor& a, const Tensor& y, const Tensor& derivative) {
+  return elementwise(MapOp::tanh_curvature, {a, y, derivative});
+}
+
+template <>
 Tensor formula::gate_slope(const Tensor& u, const Tensor& /*s*/) {
   return 0.25 * tanh_derivative(0.5 * u);
 }
@@ -167,10 +172,9 @@ Tensor elementwise(MapOp id, std::initializer_list<Operand> operands) {
   x[slot_y] = wrap(std::move(result));
 
   if (Entry* entry = put_on_tape(x[slot_y], op.name, std::span<const Tensor* const>(tensors, op.inputs))) {
-    unsigned read = 0;
+    unsigned read = op.for_higher;
     unsigned saved = 0;
     for (int i = 0; i + 1 < op.variants; ++i) read |= entry->wants(i) ? op.slots[1 + i] : 0;
-    if (id == MapOp::tanh) read |= 1U << slot_y;  // for its higher derivatives
     for (int slot = 0; slot < slot_g; ++slot) {
       if (!(read >> slot & 1) || !x[slot].defined()) continue;
       entry->save(x[slot]);

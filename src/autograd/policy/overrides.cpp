@@ -31,8 +31,8 @@ std::vector<std::string_view> op_names() {
 #define ROW(name, ...) #name,
   std::vector<std::string_view> names{MANTISSA_OPS(ROW) MANTISSA_ELEMENTWISE(ROW)};
 #undef ROW
-  for (const char* part :
-       {"copy", "logit_loss", "standardize", "tanh_derivative", "normal_cdf", "spacing", "snap", "limit"})
+  for (const char* part : {"copy", "logit_loss", "standardize", "tanh_derivative", "tanh_curvature", "normal_cdf",
+                           "spacing", "snap", "limit"})
     std::erase(names, part);  // it is a part of other ops
   return names;
 }
