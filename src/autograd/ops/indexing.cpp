@@ -124,8 +124,9 @@ Tensor triangle(const char* op, const Tensor& x, int64_t diagonal, bool lower) {
   if (array_of(x, op).rank() < 2) fail(op, "needs at least two axes, but got ", array_of(x));
   const WithPolicy no_casts(nullptr);
   const int64_t edge = std::clamp(diagonal, -x.size(-2), x.size(-1));
-  const Tensor columns = arange(x.size(-1), {}, x.device());
-  const Tensor on_edge = unsqueeze(arange(edge, edge + x.size(-2), 1, {}, x.device()), 1);
+  const DType places = x.size(-2) + x.size(-1) < 1 << 24 ? DType::f32 : DType::i64;  // a vector holds more floats
+  const Tensor columns = arange(x.size(-1), places, x.device());
+  const Tensor on_edge = unsqueeze(arange(edge, edge + x.size(-2), 1, places, x.device()), 1);
   return where(lower ? columns <= on_edge : columns >= on_edge, x, zeros({}, x.dtype(), x.device()));
 }
 
