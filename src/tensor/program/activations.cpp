@@ -1,5 +1,5 @@
 // In a convolutional network most batch norms are followed by a ReLU, and some by a residual sum before it. The norm's
-// kernels can do both as they write, which saves the network a third of its passes over memory.
+// kernels can do both as they write, which saves a pass over memory for each.
 #include <algorithm>
 
 #include "dataflow.h"

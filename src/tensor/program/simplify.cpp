@@ -174,16 +174,15 @@ void drop_dead(Code& code) {
   for (const Value& result : code.results) {
     if (result.view.defined()) needed[result.buffer] = true;
   }
-  std::vector<Instruction> kept;
-  for (auto now = code.instructions.rbegin(); now != code.instructions.rend(); ++now) {
+  std::vector<bool> is_dead(code.instructions.size());
+  for (std::size_t at = is_dead.size(); at-- > 0;) {
+    const Instruction& now = code.instructions[at];
     auto is_needed = [&](const Value& value) { return value.view.defined() && needed[value.buffer]; };
-    if (!traits_of(now->call).can_fail && std::ranges::none_of(now->out, is_needed)) continue;
+    is_dead[at] = !traits_of(now.call).can_fail && std::ranges::none_of(now.out, is_needed);
     // A call may write only part of a buffer, or add to it, so its outputs stay needed too.
-    for_each_operand(*now, [&](const Value& value, bool) { needed[value.buffer] = true; });
-    kept.push_back(std::move(*now));
+    if (!is_dead[at]) for_each_operand(now, [&](const Value& value, bool) { needed[value.buffer] = true; });
   }
-  std::ranges::reverse(kept);
-  code.instructions = std::move(kept);
+  erase_instructions(code, is_dead);
 }
 
 }  // namespace mantissa::detail
