@@ -70,7 +70,15 @@ struct FewRows {
     alignas(64) S buffers[2 * side][longest];
     for (int64_t j = 0; j < columns; j += 2 * side) {
       P totals[most_rows][2] = {};
-      for (int64_t first = 0; first < depth; first += longest) {
+      auto add = [&](int half, int64_t k, P values) {
+#pragma GCC unroll 4
+        for (int row = 0; row < most_rows; ++row) {
+          totals[row][half] =
+              multiply_add<pairs>(word_of_a(smaller<int64_t>(row, rows - 1), k), values, totals[row][half]);
+        }
+      };
+      const int64_t done = j + 2 * side <= columns ? add_bf16_in_place(j, add) : 0;
+      for (int64_t first = done; first < depth; first += longest) {
         const int64_t length = smaller(longest, depth - first);
         const S* strips[2 * side];
         for (int c = 0; c < 2 * side; ++c) {  // lanes past the end repeat a column: their sums are never used
@@ -85,13 +93,7 @@ struct FewRows {
             for (int c = 0; c < side; ++c) square.packet[c] = load_unaligned<P>(strips[half * side + c] + k);
             Eigen::internal::ptranspose(square);
 #pragma GCC unroll 16
-            for (int i = 0; i < count; ++i) {
-#pragma GCC unroll 4
-              for (int row = 0; row < most_rows; ++row) {
-                const P word = word_of_a(smaller<int64_t>(row, rows - 1), first + k + i);
-                totals[row][half] = multiply_add<pairs>(word, square.packet[i], totals[row][half]);
-              }
-            }
+            for (int i = 0; i < count; ++i) add(half, first + k + i, square.packet[i]);
           }
         };
         int64_t k = 0;
@@ -101,6 +103,37 @@ struct FewRows {
       for (int row = 0; row < most_rows && row < rows; ++row)
         store_unaligned(sums + row * sums_stride + j, totals[row]);
     }
+  }
+
+  /// The same for bf16 weights, two of which are transposed as one word and only then widened. That keeps up with
+  /// memory. Returns the depth that it has covered.
+  template <class Add>
+  int64_t add_bf16_in_place(int64_t j, const Add& add) const {
+    int64_t k = 0;
+    if constexpr (!pairs && std::is_same_v<S, float>) {
+      constexpr int side = lanes<S>;
+      const int64_t apart = 2 * b.line_stride;
+      for (; b.dtype == DType::bf16 && b.depth_stride == 1 && k + 2 * side <= depth; k += 2 * side) {
+#pragma GCC unroll 2
+        for (int half = 0; half < 2; ++half) {
+          const char* from = b.data + (j + half * side) * apart + 2 * k;
+          Eigen::internal::PacketBlock<P, side> square;
+#pragma GCC unroll 16
+          for (int c = 0; c < side; ++c, from += apart) {
+            prefetch(from, 1, 2 * side * apart);
+            square.packet[c] = load_unaligned<P>(from);
+          }
+          Eigen::internal::ptranspose(square);
+#pragma GCC unroll 16
+          for (int i = 0; i < side; ++i) {
+            const auto words = bit_cast<Native<std::uint32_t>>(square.packet[i]);
+            add(half, k + 2 * i, bit_cast<P>(words << 16));
+            add(half, k + 2 * i + 1, bit_cast<P>(words & 0xffff0000U));
+          }
+        }
+      }
+    }
+    return k;
   }
 };
 
