@@ -70,6 +70,9 @@ class Tensor {
   Tensor to(Device device) const;
   /// A view of one entry along the first axis. A negative index counts from the end.
   Tensor operator[](std::int64_t index) const;
+  /// A copy of the entries along the first axis that integers name, or of those where a boolean mask of the leading
+  /// axes holds.
+  Tensor operator[](const Tensor& index) const;
 
   /// The only element.
   double item() const;
@@ -94,13 +97,20 @@ class Tensor {
   }
 
   // Writes in place. They are not differentiable: where a gradient is wanted, they throw unless under `NoGrad`.
-  const Tensor& operator+=(const Operand& other) const;
-  const Tensor& operator-=(const Operand& other) const;
-  const Tensor& operator*=(const Operand& other) const;
-  const Tensor& operator/=(const Operand& other) const;
+  const Tensor& operator+=(const Operand& other) const&;
+  const Tensor& operator-=(const Operand& other) const&;
+  const Tensor& operator*=(const Operand& other) const&;
+  const Tensor& operator/=(const Operand& other) const&;
   /// Copies `source`, broadcast to this shape, from any dtype and device.
-  const Tensor& copy_(const Tensor& source) const;
-  const Tensor& fill_(double value) const;
+  const Tensor& copy_(const Tensor& source) const&;
+  const Tensor& fill_(double value) const&;
+  // The same on a temporary. `x[mask] += 1` would change only a copy, so that throws.
+  const Tensor& operator+=(const Operand& other) const&& { return as_target("+=") += other; }
+  const Tensor& operator-=(const Operand& other) const&& { return as_target("-=") -= other; }
+  const Tensor& operator*=(const Operand& other) const&& { return as_target("*=") *= other; }
+  const Tensor& operator/=(const Operand& other) const&& { return as_target("/=") /= other; }
+  const Tensor& copy_(const Tensor& source) const&& { return as_target("copy_").copy_(source); }
+  const Tensor& fill_(double value) const&& { return as_target("fill_").fill_(value); }
 
   /// Whether gradients flow to or through this tensor.
   bool requires_grad() const;
@@ -127,6 +137,7 @@ class Tensor {
   void read(void* values, DType as) const;
   void require_dtype(DType wanted) const;
   void* expose() const;
+  const Tensor& as_target(const char* op) const;
 
   detail::Handle handle_;
 };

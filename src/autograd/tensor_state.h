@@ -36,9 +36,9 @@ struct TensorState {
 struct Access {
   static const std::shared_ptr<TensorState>& state(const Tensor& tensor) { return tensor.handle_.get(); }
   static const Handle& handle(const Tensor& tensor) { return tensor.handle_; }
-  static Tensor wrap(Array array) {
+  static Tensor wrap(std::shared_ptr<TensorState> state) {
     Tensor tensor;
-    tensor.handle_.state_ = std::make_shared<TensorState>(std::move(array));
+    tensor.handle_.state_ = std::move(state);
     return tensor;
   }
   static const Tensor* tensor(const Operand& operand) { return operand.tensor_; }
@@ -47,7 +47,7 @@ struct Access {
 };
 
 /// A tensor with these numbers, and no history.
-inline Tensor wrap(Array array) { return Access::wrap(std::move(array)); }
+inline Tensor wrap(Array array) { return Access::wrap(std::make_shared<TensorState>(std::move(array))); }
 
 inline TensorState& state_of(const Tensor& tensor, const char* op = "Tensor") {
   if (!tensor.defined())

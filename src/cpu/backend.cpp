@@ -106,6 +106,18 @@ void run(const kind::Require& op, const Call& call) {
   fail_requirement(call.name, op.message, call.in[op.value] ? call.in[op.value]->data<double>() : nullptr);
 }
 
+void run(const kind::Routine& op, const Call& call) {
+  auto run_tasks = [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t task = begin; task < end; ++task) op.run(call, task);
+  };
+  try {
+    parallel_for(op.tasks, op.work, run_tasks);
+  } catch (const Error&) {
+    run_tasks(0, op.tasks);  // so that the error is that of the first task that fails, whichever thread was faster
+    throw;
+  }
+}
+
 bool uses_bf16_dot_product() { return chosen_set().bf16_dot_product; }
 bool uses_amx() { return chosen_set().amx; }
 

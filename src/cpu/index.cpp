@@ -1,4 +1,4 @@
-// Gather and scatter-add.
+// Gather, scatter and scatter-add.
 #include <algorithm>
 
 #include "../tensor/layout.h"
@@ -58,14 +58,13 @@ class Walk {
   int64_t outer_stride_ = index_.strides()[0], list_stride_ = index_.strides()[1], inner_stride_ = index_.strides()[2];
 };
 
-/// E is any type of the elements' size.
-template <class E>
-void gather(const kind::Gather& op, const Call& call) {
-  const Shape& shape = call.in[op.index]->shape();
-  const Walk walk(call.name, *call.in[op.index], call.in[op.table]->shape()[1]);
-  auto move = [table = call.in[op.table]->data<char>(), items = call.out[op.items]->data<char>()](int64_t place,
-                                                                                                  int64_t item) {
-    reinterpret_cast<E*>(items)[item] = reinterpret_cast<const E*>(table)[place];
+/// Gathers, or with `scatters` copies the other way. E is any type of the elements' size.
+template <bool scatters, class E>
+void copy_items(const char* op, const Array& whole_table, const Array& all_items, const Array& index) {
+  const Shape& shape = index.shape();
+  const Walk walk(op, index, whole_table.shape()[1]);
+  auto move = [table = whole_table.data<E>(), items = all_items.data<E>()](int64_t place, int64_t item) {
+    (scatters ? table[place] : items[item]) = scatters ? items[item] : table[place];
   };
   parallel_for(shape[0] * shape[1], shape[2], [&](int64_t begin, int64_t end) {
     while (begin < end) {
@@ -74,6 +73,16 @@ void gather(const kind::Gather& op, const Call& call) {
       begin += count;
     }
   });
+}
+
+template <bool scatters>
+void copy_items(const char* op, const Array& table, const Array& items, const Array& index) {
+  switch (size_of(table.dtype())) {
+    case 1: return copy_items<scatters, std::uint8_t>(op, table, items, index);
+    case 2: return copy_items<scatters, std::uint16_t>(op, table, items, index);
+    case 4: return copy_items<scatters, std::uint32_t>(op, table, items, index);
+    default: return copy_items<scatters, std::uint64_t>(op, table, items, index);
+  }
 }
 
 /// Each task owns some columns of the table, so no two add to one element.
@@ -98,12 +107,11 @@ void scatter_add(const kind::ScatterAdd& op, const Call& call) {
 }  // namespace
 
 void run(const kind::Gather& op, const Call& call) {
-  switch (size_of(call.in[op.table]->dtype())) {
-    case 1: return gather<std::uint8_t>(op, call);
-    case 2: return gather<std::uint16_t>(op, call);
-    case 4: return gather<std::uint32_t>(op, call);
-    default: return gather<std::uint64_t>(op, call);
-  }
+  copy_items<false>(call.name, *call.in[op.table], *call.out[op.items], *call.in[op.index]);
+}
+
+void run(const kind::Scatter& op, const Call& call) {
+  copy_items<true>(call.name, *call.out[op.table], *call.in[op.items], *call.in[op.index]);
 }
 
 void run(const kind::ScatterAdd& op, const Call& call) {

@@ -69,9 +69,11 @@ void parallel_for(std::int64_t count, std::int64_t work_per_item, const Body& bo
 
 // Kernels that gain nothing from vectors, and so are built once.
 void run(const kind::Gather& op, const Call& call);
+void run(const kind::Scatter& op, const Call& call);
 void run(const kind::ScatterAdd& op, const Call& call);
 void run(const kind::Order& op, const Call& call);
 void run(const kind::Require& op, const Call& call);
+void run(const kind::Routine& op, const Call& call);
 
 /// Whether the chosen instruction set has the AVX-512 BF16 dot product, and whether it has AMX's tiles too.
 bool uses_bf16_dot_product();

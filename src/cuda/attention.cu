@@ -88,14 +88,16 @@ Problem describe(const kind::Attention& op, const Call& call) {
   p.keys = static_cast<int>(v.shape()[-2]);
   p.depth = padded_width(q);
   p.width = padded_width(v);
-  p.reach = op.causal ? 0 : p.keys;
+  p.reach = op.causal ? static_cast<int>(op.shift) : p.keys;
 
-  const bool is_moderate = op.scale > 0x1p-60 && op.scale < 0x1p60;
+  const Array* mask = call.in[op.mask];
+  p.adds_mask = mask && is_floating(mask->dtype());
+  const bool is_moderate = !p.adds_mask && op.scale > 0x1p-60 && op.scale < 0x1p60;
   p.scale = static_cast<float>(op.scale);
   p.prescale = is_moderate ? 1 : p.scale;
   p.scale2 = static_cast<float>((is_moderate ? op.scale : 1) * std::numbers::log2e);
 
-  if (const Array* mask = call.in[op.mask]) {
+  if (mask) {
     p.masks = outer_layout(*mask, mask->rank() - 2);
     p.mask_query_stride = mask->strides()[-2];
     p.mask_key_stride = mask->strides()[-1];

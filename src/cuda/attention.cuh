@@ -37,14 +37,15 @@ struct Problem {
   int summed;  // so many, a divisor of the group, add up to one head of dk and dv
   int queries, keys;
   int depth, width;  // of q and k, and of v; both are multiples of 8
-  int reach;         // query i sees keys up to i + reach: 0 if it is causal, or else `keys`
+  int reach;         // query i sees keys up to i + reach, which is `keys` unless it is causal
 
-  // A weight is proportional to 2^(q . k prescale scale2). The softmax needs the last factor to be positive and of a
-  // moderate size. Such a scale costs nothing, and any other is the prescale.
+  // A weight is proportional to 2^((q . k prescale + mask) scale2). The softmax needs the last factor to be positive
+  // and of a moderate size. Such a scale costs nothing. Any other, and one before an added mask, is the prescale.
   float scale, prescale, scale2;
 
   Layout masks;  // where each head's mask starts; it has no data if there is no mask
   int64_t mask_query_stride, mask_key_stride;
+  bool adds_mask;                  // it is f32, and not boolean
   const std::uint64_t* generator;  // null with no dropout
   double dropout;
   float gain;  // of the weights that survive dropout

@@ -18,7 +18,8 @@ struct ScoreBlock {
   int64_t heads, first, count, reached;
   int64_t queries, keys;  // of a whole head
   S scale, gain;
-  bool causal;
+  int64_t reach;  // query i sees keys up to i + reach
+  bool adds_mask;
   Layout mask_rows;  // where each query's row of the mask starts; it has no data if there is no mask
   int64_t mask_stride;
   const std::uint64_t* generator;  // null with no dropout
@@ -36,8 +37,13 @@ __global__ void __launch_bounds__(full_block) weigh(MANTISSA_ARGUMENT ScoreBlock
     const int64_t head = quotient(row, b.count);
     const int64_t query = b.first + row - head * b.count;
     const int64_t whole_row = head * b.queries + query;
-    const char* mask = b.mask_rows.data ? b.mask_rows.data + b.mask_rows.offset_of(whole_row) : nullptr;
-    auto sees = [&](int64_t key) { return (!b.causal || key <= query) && (!mask || mask[key * b.mask_stride] != 0); };
+    const int64_t mask_row = b.mask_rows.data ? b.mask_rows.offset_of(whole_row) : 0;
+    auto added = [&](int64_t key) -> S {
+      const int64_t at = mask_row + key * b.mask_stride;
+      if (b.adds_mask) return reinterpret_cast<const S*>(b.mask_rows.data)[at];
+      return !b.mask_rows.data || b.mask_rows.data[at] != 0 ? 0 : -INFINITY;
+    };
+    auto sees = [&](int64_t key) { return key <= query + b.reach && added(key) != -INFINITY; };
     auto gain = [&](int64_t key) -> S {
       const int64_t at = whole_row * b.keys + key;
       return !b.generator || (survivors(b.generator, at / 4, b.dropout) >> at % 4 & 1) != 0 ? b.gain : 0;
@@ -45,10 +51,13 @@ __global__ void __launch_bounds__(full_block) weigh(MANTISSA_ARGUMENT ScoreBlock
     S* w = b.scores + row * b.reached;
 
     S top = -INFINITY;  // it may miss a NaN, which the total does not
-    for_each_key([&](int64_t key) { top = sees(key) && w[key] * b.scale > top ? w[key] * b.scale : top; });
+    for_each_key([&](int64_t key) {
+      w[key] = w[key] * b.scale + added(key);
+      top = sees(key) && w[key] > top ? w[key] : top;
+    });
     top = reduce_block(top, [](S x, S y) { return x > y ? x : y; });
     S total = 0;
-    for_each_key([&](int64_t key) { total += w[key] = sees(key) ? std::exp(w[key] * b.scale - top) : 0; });
+    for_each_key([&](int64_t key) { total += w[key] = sees(key) ? std::exp(w[key] - top) : 0; });
     total = reduce_block(total, add);
     auto weight = [&](int64_t key) { return w[key] == 0 ? 0 : w[key] / total; };
     if (!b.gradients) {
@@ -132,7 +141,7 @@ class Blocks {
         .reshaped({sets_, keys_, width});
   }
   Array in_reach(const Array& x, int64_t first) const {
-    return op_.causal ? x.sliced(1, 0, std::min(keys_, first + count_from(first))) : x;
+    return x.sliced(1, 0, std::max<int64_t>(op_.keys_in_reach(first + count_from(first) - 1, keys_), 1));
   }
 
   void add_to(Array& sum, const Array& term) const {
@@ -162,7 +171,8 @@ class Blocks {
                             .keys = keys_,
                             .scale = static_cast<S>(op_.scale),
                             .gain = static_cast<S>(survivor_gain(op_.dropout)),
-                            .causal = op_.causal,
+                            .reach = op_.causal ? op_.shift : keys_,
+                            .adds_mask = mask && is_floating(mask->dtype()),
                             .mask_rows = mask ? Layout(mask->selected(mask->rank() - 1, 0)) : Layout{},
                             .mask_stride = mask ? mask->strides()[-1] : 0,
                             .generator = data_if<std::uint64_t>(call_.in[op_.generator]),

@@ -25,7 +25,7 @@ class Patch {
 
   /// `head` counts those of all batches.
   __device__ Patch(const Problem& p, int head) : p_(p), head_(head) {
-    if (!P::is_plain && p.masks.data) mask_ = p.masks.data + p.masks.offset_of(head);
+    if (!P::is_plain && p.masks.data) mask_ = p.masks.data + p.masks.offset_of(head) * (p.adds_mask ? 4 : 1);
   }
 
   /// Makes this the patch that starts at the given pair, and says whether any of its pairs is seen. A barrier must lie
@@ -50,11 +50,19 @@ class Patch {
     return __any_sync(~0U, any != 0) != 0;
   }
 
-  /// The products of the warp's own rows, its first tile, with those of `other`, times the prescale.
+  /// The products of the warp's own rows, its first tile, with those of `other`, times the prescale, plus any added
+  /// mask.
   __device__ __forceinline__ typename P::Scores scores(typename P::Rectangle other) const {
     typename P::Scores sums;
     sums.add_product(P::own(0), other);
     if (!P::is_plain && p_.prescale != 1) sums.each([&](Place at) { sums[at] *= p_.prescale; });
+    if (!P::is_plain && p_.adds_mask) {
+      sums.each([&](Place at) {
+        const int query = query_ + (transposed ? at.column() : at.row());
+        const int key = key_ + (transposed ? at.row() : at.column());
+        sums[at] += added(min(query, p_.queries - 1), min(key, p_.keys - 1));
+      });
+    }
     return sums;
   }
 
@@ -83,6 +91,10 @@ class Patch {
   }
 
  private:
+  __device__ __forceinline__ float added(int query, int key) const {
+    return reinterpret_cast<const float*>(mask_)[query * p_.mask_query_stride + key * p_.mask_key_stride];
+  }
+
   /// A pair's bit in the half of its word that starts at `half`. The lane's share of the shift is the same for every
   /// place, so that each word is loaded and shifted only once.
   __device__ __forceinline__ static bool bit(Place at, int half) {
@@ -100,6 +112,12 @@ class Patch {
     if (query >= p_.queries || count <= 0) return 0;
     const unsigned in_reach = (1U << count) - 1;
     if (!mask_) return in_reach;
+    unsigned seen = 0;
+    if (p_.adds_mask) {
+#pragma unroll 1
+      for (int i = 0; i < count; ++i) seen |= unsigned{added(query, key + i) != -INFINITY} << i;
+      return seen;
+    }
 
     const char* first = mask_ + query * p_.mask_query_stride + key * p_.mask_key_stride;
     if (p_.mask_key_stride == 1 && key + 16 <= p_.keys && reinterpret_cast<std::uintptr_t>(first) % 16 == 0) {
@@ -107,7 +125,6 @@ class Patch {
       return in_reach & (nonzero_bytes(bytes.x) | nonzero_bytes(bytes.y) << 4 | nonzero_bytes(bytes.z) << 8 |
                          nonzero_bytes(bytes.w) << 12);
     }
-    unsigned seen = 0;
 #pragma unroll 8
     for (int i = 0; i < count; ++i) seen |= unsigned{first[i * p_.mask_key_stride] != 0} << i;
     return seen;

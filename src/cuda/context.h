@@ -194,6 +194,7 @@ void run(Context& gpu, const kind::CrossEntropyBackward& op, const Call& call);
 void run(Context& gpu, const kind::Cumsum& op, const Call& call);
 void run(Context& gpu, const kind::Order& op, const Call& call);
 void run(Context& gpu, const kind::Gather& op, const Call& call);
+void run(Context& gpu, const kind::Scatter& op, const Call& call);
 void run(Context& gpu, const kind::ScatterAdd& op, const Call& call);
 void run(Context& gpu, const kind::Random& op, const Call& call);
 void run(Context& gpu, const kind::Update& op, const Call& call);
@@ -201,6 +202,9 @@ void run(Context& gpu, const kind::Rescale& op, const Call& call);
 void run(Context& gpu, const kind::Quantize& op, const Call& call);
 void run(Context& gpu, const kind::UpdateScales& op, const Call& call);
 void run(Context& gpu, const kind::Require& op, const Call& call);
+inline void run(Context& /*gpu*/, const kind::Routine& /*op*/, const Call& call) {
+  fail(call.name, "runs only on the CPU");
+}
 
 /// Runs in one launch some of the maps of single numbers that `calls` starts with, and returns how many.
 std::size_t run_scalar_maps(Context& gpu, std::span<const Call* const> calls);

@@ -1,4 +1,4 @@
-// Gather and scatter-add.
+// Gather, scatter and scatter-add.
 //
 // Atomic additions would come in a different order each time. Instead, a stable sort of the index brings together the
 // items that go to one place, and one thread adds them in their order. So the sums have the same bits as the CPU's.
@@ -206,6 +206,29 @@ void launch_scatter_add(Context& gpu, const Entries& entries, const Array& table
   }
 }
 
+template <class V>
+__global__ void __launch_bounds__(full_block) scatter_rows(MANTISSA_ARGUMENT Indexed<V> x) {
+  const int64_t count = x.entries.count() * x.vectors;
+  for (int64_t at = int64_t{blockIdx.x} * blockDim.x + threadIdx.x; at < count; at += item_stride()) {
+    const int64_t entry = quotient(at, x.vectors);
+    const Entries::Target target = x.entries.target(entry);
+    check_index(x.entries.reporter, target.place, x.entries.n);
+    if (x.entries.is_in_range(target.place)) x.table[(target.row - entry) * x.vectors + at] = x.items[at];
+  }
+}
+
+/// Calls `use` with a value of the widest type that the rows can be moved in.
+template <class Use>
+void with_widest_access(const Entries& entries, const Array& table, const Array& items, const Use& use) {
+  switch (widest_access(entries, table, items)) {
+    case 16: return use(uint4{});
+    case 8: return use(std::uint64_t{});
+    case 4: return use(std::uint32_t{});
+    case 2: return use(std::uint16_t{});
+    default: return use(std::uint8_t{});
+  }
+}
+
 }  // namespace
 
 void run(Context& gpu, const kind::Gather& op, const Call& call) {
@@ -213,13 +236,20 @@ void run(Context& gpu, const kind::Gather& op, const Call& call) {
   const Array& items = *call.out[op.items];
   if (items.numel() == 0) return;
   const Entries entries(gpu, call, *call.in[op.index], table);
-  switch (widest_access(entries, table, items)) {
-    case 16: return launch_gather<uint4>(gpu, entries, table, items);
-    case 8: return launch_gather<std::uint64_t>(gpu, entries, table, items);
-    case 4: return launch_gather<std::uint32_t>(gpu, entries, table, items);
-    case 2: return launch_gather<std::uint16_t>(gpu, entries, table, items);
-    default: return launch_gather<std::uint8_t>(gpu, entries, table, items);
-  }
+  with_widest_access(entries, table, items,
+                     [&](auto type) { launch_gather<decltype(type)>(gpu, entries, table, items); });
+}
+
+void run(Context& gpu, const kind::Scatter& op, const Call& call) {
+  const Array& table = *call.out[op.table];
+  const Array& items = *call.in[op.items];
+  if (items.numel() == 0) return;
+  const Entries entries(gpu, call, *call.in[op.index], table);
+  with_widest_access(entries, table, items, [&](auto type) {
+    const Indexed<decltype(type)> x(entries, table, items);
+    launch_blocks(gpu, scatter_rows<decltype(type)>, ceil_div<int64_t>(entries.count() * x.vectors, full_block),
+                  full_block, x);
+  });
 }
 
 void run(Context& gpu, const kind::ScatterAdd& op, const Call& call) {

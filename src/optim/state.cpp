@@ -1,8 +1,5 @@
 // What an optimizer keeps for each parameter, and how that is saved and loaded.
-#include <cxxabi.h>
-
 #include <charconv>
-#include <cstdlib>
 
 #include "../autograd/loading.h"
 #include "../autograd/ops/creation.h"
@@ -22,18 +19,8 @@ namespace {
 /// because compilers spell them differently.
 std::string kind_of(const Optimizer& optimizer) {
   if (const std::string& name = OptimizerAccess::name(optimizer); name != "Optimizer") return name;
-  const char* mangled = typeid(optimizer).name();
-  const std::unique_ptr<char, void (*)(void*)> spelled(abi::__cxa_demangle(mangled, nullptr, nullptr, nullptr),
-                                                       std::free);
-  std::string kind;
-  int depth = 0;
-  for (const char c : std::string_view(spelled ? spelled.get() : mangled)) {
-    depth += c == '<';
-    if (depth == 0) kind += c;
-    if (depth == 0 && c == ':') kind.clear();
-    depth -= c == '>';
-  }
-  return kind;
+  const std::string type = type_name(typeid(optimizer));
+  return type.substr(0, type.find('<'));
 }
 
 /// Where a copy of `given` can go: into the tensor that `state` has under that name, if that fits and nothing else sees

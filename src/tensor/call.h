@@ -19,17 +19,19 @@
 #include "kinds/reduce.h"
 #include "kinds/require.h"
 #include "kinds/rescale.h"
+#include "kinds/routine.h"
 #include "kinds/softmax.h"
 #include "kinds/update.h"
 
 namespace mantissa::detail {
 
 /// Every kind of kernel. A back end visits this, so one that lacks a kind does not compile.
-using Kind = std::variant<kind::Map, kind::Reduce, kind::Matmul, kind::Convolve, kind::ChannelSums, kind::Pool,
-                          kind::BatchNorm, kind::BatchNormBackward, kind::Normalize, kind::NormalizeBackward,
-                          kind::Attention, kind::Softmax, kind::SoftmaxBackward, kind::CrossEntropy,
-                          kind::CrossEntropyBackward, kind::Cumsum, kind::Order, kind::Gather, kind::ScatterAdd,
-                          kind::Random, kind::Update, kind::Rescale, kind::Quantize, kind::UpdateScales, kind::Require>;
+using Kind =
+    std::variant<kind::Map, kind::Reduce, kind::Matmul, kind::Convolve, kind::ChannelSums, kind::Pool, kind::BatchNorm,
+                 kind::BatchNormBackward, kind::Normalize, kind::NormalizeBackward, kind::Attention, kind::Softmax,
+                 kind::SoftmaxBackward, kind::CrossEntropy, kind::CrossEntropyBackward, kind::Cumsum, kind::Order,
+                 kind::Gather, kind::Scatter, kind::ScatterAdd, kind::Random, kind::Update, kind::Rescale,
+                 kind::Quantize, kind::UpdateScales, kind::Require, kind::Routine>;
 
 struct Call {
   const char* name = "";       // the user's op, for errors that only the kernel can find

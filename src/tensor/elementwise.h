@@ -49,6 +49,8 @@ enum class Yields : std::uint8_t {
   ROW(exp,         Exp,          1,      real,    deny,     "y",          -3,   3)   \
   ROW(expm1,       Expm1,        1,      real,    deny,     "a",          -3,   3)   \
   ROW(log,         Log,          1,      real,    deny,     "a",          0.5,  9)   \
+  ROW(log2,        Log2,         1,      real,    deny,     "a",          0.5,  9)   \
+  ROW(lgamma,      Lgamma,       1,      real,    deny,     "",           0.5,  9)   \
   ROW(log1p,       Log1p,        1,      real,    deny,     "a",          -0.5, 9)   \
   ROW(sin,         Sin,          1,      real,    other,    "a",          -6,   6)   \
   ROW(cos,         Cos,          1,      real,    other,    "a",          -6,   6)   \

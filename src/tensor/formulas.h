@@ -188,6 +188,13 @@ struct Pow {  // the selections keep 0 x inf out of the derivatives where a is 0
   }
 };
 
+struct Log2 {  // which is exact for a power of two
+  FORMULA(value, where(a == leading_power(a), round(log(a) * 1.4426950408889634), log(a) * 1.4426950408889634))
+  FORMULA(da, g / a * 1.4426950408889634)  // 1 / log(2)
+};
+
+struct Lgamma { FORMULA(value, lgamma(a)) };  // its derivative is a series, in functions/special.cpp
+
 struct Atan {  // past 1e9, 1 + a^2 rounds to a^2, and dividing by a twice keeps that from overflowing
   FORMULA(value, atan(a))
   FORMULA(da, g / where(abs(a) > 1e9, a, 1.0) / where(abs(a) > 1e9, a, 1.0 + a * a))

@@ -130,6 +130,10 @@ void scatter_add_into(const char* name, const Array& table, std::size_t axis, co
   launch_index(name, kind::ScatterAdd{}, table, convert(items, table.dtype()), axis, index);
 }
 
+void scatter_into(const char* name, const Array& table, std::size_t axis, const Array& index, const Array& items) {
+  launch_index(name, kind::Scatter{}, table, items, axis, index);
+}
+
 Array rescale(const char* name, const std::vector<const Array*>& arrays, const Array* factor, bool stores) {
   Array norm({}, DType::f64, arrays.front()->device());
   std::vector<const Array*> in(1 + arrays.size(), factor);

@@ -49,6 +49,8 @@ Array gather(const char* name, const Array& table, std::size_t axis, const Array
 Array scatter_add(const char* name, const Array& table, std::size_t axis, const Array& index, const Array& items);
 /// The same in place, for a contiguous table of a compute type.
 void scatter_add_into(const char* name, const Array& table, std::size_t axis, const Array& index, const Array& items);
+/// Writes `items`, of the table's dtype, at the indexed places of a contiguous table. No two may go to one place.
+void scatter_into(const char* name, const Array& table, std::size_t axis, const Array& index, const Array& items);
 
 /// The joint L2 norm, in f64, of the arrays times an f64 `factor`, if there is one. With `stores`, they keep that
 /// product.

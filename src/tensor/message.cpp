@@ -1,8 +1,13 @@
 #include "message.h"
 
+#include <cxxabi.h>
+
 #include <charconv>
 #include <cstdio>
+#include <cstdlib>
+#include <memory>
 #include <utility>
+#include <vector>
 
 #include "process.h"
 
@@ -29,6 +34,21 @@ namespace detail {
 Part::Part(double value) {
   char digits[32];
   text.assign(digits, std::to_chars(digits, digits + sizeof digits, value).ptr);
+}
+
+std::string type_name(const std::type_info& type) {
+  const std::unique_ptr<char, void (*)(void*)> spelled(abi::__cxa_demangle(type.name(), nullptr, nullptr, nullptr),
+                                                       std::free);
+  std::string name;
+  std::vector<std::size_t> starts{0};  // of the name that is being read, at each depth of brackets
+  for (const char c : std::string_view(spelled ? spelled.get() : type.name())) {
+    name += c;
+    if (c == '<' || c == '(') starts.push_back(name.size());
+    if ((c == '>' || c == ')') && starts.size() > 1) starts.pop_back();
+    if (c == ' ' || c == '&') starts.back() = name.size();
+    if (c == ':') name.resize(starts.back());
+  }
+  return name;
 }
 
 std::string join(std::initializer_list<Part> parts) {

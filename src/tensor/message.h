@@ -5,6 +5,7 @@
 #include <initializer_list>
 #include <string>
 #include <string_view>
+#include <typeinfo>
 
 #include "error.h"
 
@@ -48,6 +49,9 @@ template <class... Parts>
 [[noreturn, gnu::cold, gnu::noinline]] void fail(std::string_view op, const Parts&... parts) {
   throw Error(text(op, ": ", parts...));
 }
+
+/// A type as it is written in a program, but with no namespaces or other scopes.
+std::string type_name(const std::type_info& type);
 
 void warn(const std::string& message);
 

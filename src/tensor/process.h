@@ -9,7 +9,7 @@
 namespace mantissa::detail {
 
 /// What all threads share. A thread that holds the mutex of one may lock only those that come after it.
-enum class Shared : std::uint8_t { snapshots, weight_casts, warning_handler, buffers };
+enum class Shared : std::uint8_t { pinned_modules, snapshots, weight_casts, warning_handler, buffers };
 
 /// `fork` waits for all of these, because a child could never unlock one that another thread was holding.
 std::mutex& mutex_of(Shared state);

@@ -36,6 +36,7 @@ struct Storage {
   std::shared_ptr<const void> lender;
   bool is_exposed = false;   // the host has a pointer to it, and may write at any time
   bool is_argument = false;  // of a function that is being recorded, so a replay may find it anywhere
+  bool is_picked = false;    // `x[index]` made it, so it is a copy that looks like a view
   bool is_traced = false;    // it was made during a recording that still lasts, and has no memory
 
   bool is_excluded = false;  // it stays wide among 16-bit weights, and no view of it takes part in promotion

@@ -29,7 +29,7 @@ struct RandomGraph : nn::Module {
           [&] { return relu(a - mean(b, 0)) + sigmoid(a); },
           [&] { return where(a > b, a, 0.5 * b).to(random() % 2 == 0 ? DType::bf16 : DType::f16); },
           [&] { return exp(-square(a)) + 0.1 * randn(a.shape(), {}, a.device()); },
-          [&] { return attention(a, b, b, {.causal = true, .dropout = 0.1}); },
+          [&] { return attention(a, b, b, {.causal = true, .dropout = 0.1, .align = Align::start}); },
           [&] {
             return concat({slice(a, 1, 2), slice(b, 1, 0, 2)}, 1) * linspace(0, 1, a.size(1), {}, a.device());
           },

@@ -15,6 +15,8 @@ int64_t occurrences(const std::string& text, const std::string& part) {
 TEST_CASE("compile: every op and its gradient replay to the bit") {
   for (const OpRow& row : op_table()) {
     for (const Device device : test_devices()) {
+      // A recording refuses these, which functions_test.cpp checks.
+      if (row.name == "operator[] by a mask" || (row.name.starts_with("linalg::") && device.is_cuda())) continue;
       INFO(row.name, " on ", device);
       auto function = [&](const Tensors& x) {
         Tensors leaves = x;
@@ -64,7 +66,7 @@ TEST_CASE("compile: autocast works as it does eagerly, and leaves nothing behind
   }
   CHECK_EQ(plain.recordings(), 3);
   CHECK_EQ(occurrences(plain.listing({.optimized = false}), "cast("), 4);
-  CHECK_EQ(occurrences(plain.listing(), "cast("), 2);
+  CHECK_EQ(occurrences(plain.listing(), "cast("), 1);  // the weight remembers its own
 }
 
 TEST_CASE("compile: results are the caller's own, and writes in place happen once for each call") {
@@ -151,7 +153,7 @@ TEST_CASE("compile: what cannot be replayed is refused by name, and changes noth
   CHECK_ERROR(with([](const Tensor& x) { sum(x).item(); }), "item: ", "reading a value on the host");
   CHECK_ERROR(with([&](const Tensor&) { state.to_vector<float>(); }), "to_vector: ", "host");
   CHECK_ERROR(with([](const Tensor& x) { to_string(x); }), "printing");
-  CHECK_ERROR(with([](const Tensor& x) { multinomial(x, 1); }), "multinomial: ");
+  CHECK_ERROR(with([](const Tensor& x) { x[x > 0]; }), "operator[]: ");
   CHECK_ERROR(with([](const Tensor& x) { io::save_npy("never written", x); }), "io::save_npy: ", "file");
   CHECK_ERROR(with([&](const Tensor& x) { sum(w * x).backward(); }), "backward: ", "grad()");
   CHECK_ERROR(with([&](const Tensor&) { optim::SGD({w}).step(); }), "SGD: ", "Precision::compile");

@@ -71,6 +71,8 @@ void add_elementwise_rows(std::vector<OpRow>& table) {
                 LIBM(expm1),
                 LIBM(log),
                 LIBM(log1p),
+                LIBM(log2),
+                LIBM(lgamma),
                 LIBM(sin),
                 LIBM(cos),
                 LIBM(tan),

@@ -25,7 +25,7 @@ struct Number {
 // clang-format off
 UNARY(operator-) UNARY(abs) UNARY(sign) UNARY(floor) UNARY(round) UNARY(sqrt) UNARY(exp) UNARY(expm1) UNARY(log)
 UNARY(log1p) UNARY(sin) UNARY(cos) UNARY(tan) UNARY(asin) UNARY(acos) UNARY(atan) UNARY(sinh) UNARY(cosh) UNARY(tanh)
-UNARY(erf) UNARY(erfc) UNARY(sigmoid) UNARY(leading_power) UNARY(zeros_like)
+UNARY(erf) UNARY(erfc) UNARY(lgamma) UNARY(sigmoid) UNARY(leading_power) UNARY(zeros_like)
 BINARY(operator+) BINARY(operator-) BINARY(operator*) BINARY(operator/) BINARY(pow) BINARY(atan2)
 BINARY(operator==) BINARY(operator!=) BINARY(operator<) BINARY(operator<=) BINARY(operator>) BINARY(operator>=)
 BINARY(operator&&) BINARY(operator||)

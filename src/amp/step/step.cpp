@@ -71,7 +71,7 @@ void Step::update_if(const Tensor& applies) {
 void Step::commit(const Verdict& verdict) {
   statistics_.commit(verdict.applies);
   if (precision_.replicas) precision_.replicas->end_step();
-  precision_.warn_of_unused_options(step_op);
+  precision_.warn_of_unused_options(step_op, parameters_);
   fp8_.commit(verdict.applies);
   const Verdict shared = precision_.shared_verdict.join(verdict, options_.adjust_scale);
   if (!options_.adjust_scale) return;  // another optimizer's step follows, which will adjust the scale for both

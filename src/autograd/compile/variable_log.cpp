@@ -9,6 +9,7 @@ namespace mantissa::detail {
 namespace {
 
 constinit thread_local VariableLog* open_log = nullptr;
+constinit thread_local const Redirection* redirection = nullptr;
 constinit std::atomic<std::uint64_t> logs_opened{0};
 
 }  // namespace
@@ -16,12 +17,26 @@ constinit std::atomic<std::uint64_t> logs_opened{0};
 constinit std::atomic<int> open_recordings{0};
 
 void Handle::tell_recording(Use use) const noexcept {
+  if (redirection && use == Use::made && state_) {
+    const Scoped paused(redirection, nullptr);  // it makes handles of its own
+    paused.previous()->redirect_(state_);
+  }
   if (!open_log) return;
   try {
     open_log->hear(*this, use);
   } catch (const std::bad_alloc&) {
     open_log->is_complete_ = false;
   }
+}
+
+Redirection::Redirection(std::function<void(Handle::State&)> redirect) : redirect_(std::move(redirect)) {
+  redirection = this;
+  ++open_recordings;
+}
+
+Redirection::~Redirection() {
+  redirection = nullptr;
+  --open_recordings;
 }
 
 void Handle::end_variable() noexcept {

@@ -2,6 +2,7 @@
 // so on. While the function is recorded, a log hears from each handle that it makes, reads or assigns.
 #pragma once
 
+#include <functional>
 #include <unordered_map>
 #include <vector>
 
@@ -61,6 +62,19 @@ class VariableLog {
   std::unordered_map<const Variable*, std::size_t> line_of_;
   std::vector<std::shared_ptr<Variable>> made_;
   bool is_open_ = true, is_complete_ = true;
+};
+
+/// The other listener to handles. While it lasts, `redirect` may point each new one of this thread to another tensor.
+class Redirection {
+ public:
+  [[nodiscard]] explicit Redirection(std::function<void(Handle::State&)> redirect);
+  ~Redirection();
+  Redirection(const Redirection&) = delete;
+  Redirection& operator=(const Redirection&) = delete;
+
+ private:
+  friend class Handle;
+  std::function<void(Handle::State&)> redirect_;  // which must not throw
 };
 
 }  // namespace mantissa::detail

@@ -123,7 +123,7 @@ struct Attend {
     }
   }
 
-  void operator()(Backward& b) const { is_grad_enabled() ? composed(b) : fused(b); }
+  void operator()(Backward& b) const { is_grad_enabled() || b.needs(mask) ? composed(b) : fused(b); }
 
   void fused(Backward& b) const {
     auto saved = [&](Saved which) { return if_defined(b.saved_array(which)); };
@@ -173,10 +173,14 @@ struct Attend {
     const Tensor g = b.grad().to(wide);
     auto swapped = [](const Tensor& x) { return transpose(x, -2, -1); };
 
-    const Tensor scores = matmul(queries, swapped(keys)) * op.scale;
+    Tensor scores = matmul(queries, swapped(keys)) * op.scale;
     Tensor sees = ones({scores.size(-2), scores.size(-1)}, DType::boolean, g.device());
-    if (op.causal) sees = tril(sees);
-    if (b.saved_array(mask).defined()) sees = sees && b.saved(mask);
+    if (op.causal) sees = tril(sees, op.shift);
+    if (const Tensor given = b.saved(mask); given.defined()) {
+      const bool is_added = is_floating(given.dtype());
+      sees = sees && (is_added ? given != -INFINITY : given);
+      if (is_added) scores = scores + given;
+    }
     const Tensor unseen = where(sum(sees, -1, true) > 0, full({}, -INFINITY, wide, g.device()), 0.0);
     const Tensor p = where(sees, softmax(where(sees, scores, unseen), -1), 0.0);
     Tensor gains = ones({}, wide, g.device());
@@ -187,7 +191,9 @@ struct Attend {
     }
 
     const Tensor dp = matmul(g, swapped(values)) * gains;
-    const Tensor ds = p * (dp - sum(p * dp, -1, true)) * op.scale;
+    const Tensor of_scores = p * (dp - sum(p * dp, -1, true));
+    b.give(mask, of_scores);
+    const Tensor ds = of_scores * op.scale;
     if (b.needs(q)) b.give(q, matmul(ds, keys));
     if (b.needs(k)) b.give(k, sum_heads(matmul(swapped(ds), queries), group, wide));
     if (b.needs(v)) b.give(v, sum_heads(matmul(swapped(p * gains), g), group, wide));
@@ -200,6 +206,17 @@ std::int64_t group_of(const Triple& given) {
   const std::int64_t shared = std::max(heads(1), heads(2));
   const bool keys_agree = heads(1) == heads(2) || std::min(heads(1), heads(2)) == 1;
   return keys_agree && shared > 0 && heads(0) > shared && heads(0) % shared == 0 ? heads(0) / shared : 1;
+}
+
+/// What `kind::Attention` calls the shift.
+std::int64_t causal_shift(const AttentionOptions& options, std::int64_t queries, std::int64_t keys) {
+  static constinit thread_local bool has_warned = false;
+  if (options.causal && !options.align && queries > 0 && queries < keys && !std::exchange(has_warned, true)) {
+    warn(text("attention: with ", queries, " causal queries and ", keys, " keys, no query sees the last ",
+              keys - queries,
+              ". If the first keys come from a cache, pass {.align = Align::end}; or else Align::start"));
+  }
+  return options.causal && options.align == Align::end ? keys - queries : 0;
 }
 
 }  // namespace
@@ -227,20 +244,24 @@ Tensor attention(Tensor q, Tensor k, Tensor v, const AttentionOptions& options) 
   };
 
   const Shape pairs = for_each_head(q.size(-2), k.size(-2));
-  Tensor mask;
-  if (options.mask.defined()) {
-    const Array& sees = array_of(options.mask);
-    if (sees.dtype() != DType::boolean)
-      fail(name, "the mask must be boolean, true where a query sees a key, but is ", sees);
-    if (!broadcasts_to(sees.shape(), pairs)) fail(name, "the mask ", sees, " does not broadcast to ", pairs);
-    require_same_device(name, given[0], sees);
-    mask = wrap(sees.expanded(pairs));
+  Tensor mask = options.mask;
+  const bool adds_mask = mask.defined() && is_floating(mask.dtype());
+  if (mask.defined()) {
+    if (!adds_mask && mask.dtype() != DType::boolean) {
+      fail(name,
+           "the mask must be boolean, true where a query sees a key, or floating, to be added to the scores, but ",
+           "is ", array_of(mask));
+    }
+    if (!broadcasts_to(mask.shape(), pairs)) fail(name, "the mask ", array_of(mask), " does not broadcast to ", pairs);
+    require_same_device(name, given[0], array_of(mask));
   }
   require_probability(name, "dropout", options.dropout);
   const double scale = options.scale.value_or(1 / std::sqrt(std::max<double>(static_cast<double>(q.size(-1)), 1)));
   if (!std::isfinite(scale)) fail(name, "the scale must be finite, but is ", scale);
 
   const OpScope scope(op::attention, {&q, &k, &v}, Inputs::same);
+  if (adds_mask) mask = cast(mask, compute_type(scope.dtype()));  // the dtype of the scores
+  if (mask.defined()) mask = expand(mask, pairs);
   for (Tensor* x : {&q, &k, &v}) {
     *x = simulated(scope, *x, x == &v ? -2 : -1);
     Shape whole = for_each_head(x->size(-2), x->size(-1));
@@ -249,7 +270,8 @@ Tensor attention(Tensor q, Tensor k, Tensor v, const AttentionOptions& options) 
   }
   // Two random words are the state of a generator of its own.
   const Tensor key = options.dropout > 0 ? randint(0, std::int64_t{1} << 53, {2}, DType::i64, q.device()) : Tensor();
-  const Attend attend{{scale, options.dropout, options.causal, scope.products()}, group};
+  const std::int64_t shift = causal_shift(options, q.size(-2), k.size(-2));
+  const Attend attend{{scale, options.dropout, options.causal, scope.products(), shift}, group};
   Tensor y = wrap(laid_out_like(array_of(q), for_each_head(q.size(-2), v.size(-1)), scope.dtype()));
   Tensor statistics;
   if (is_grad_enabled() && (q.requires_grad() || k.requires_grad() || v.requires_grad()) && q.device().is_cuda() &&

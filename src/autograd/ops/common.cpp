@@ -20,6 +20,11 @@ void require_probability(const char* op, const char* name, double p) {
   if (!(p >= 0 && p <= 1)) fail(op, name, " must be from 0 to 1, but is ", p);
 }
 
+void require_floating(const char* op, const Tensor& x) {
+  if (!is_floating(array_of(x, op).dtype()))
+    fail(op, "needs a floating tensor, but got ", array_of(x), ": convert it with to()");
+}
+
 Array index_array(const char* op, const Tensor& index) {
   const Array& array = array_of(index, op);
   if (is_floating(array.dtype()) || array.dtype() == DType::boolean) {

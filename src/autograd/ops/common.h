@@ -2,6 +2,7 @@
 #pragma once
 
 #include "../policy/op_scope.h"
+#include "ops.h"
 
 namespace mantissa::detail {
 
@@ -14,6 +15,10 @@ void require_probability(const char* op, const char* name, double p);
 /// An integer tensor's array as i64.
 Array index_array(const char* op, const Tensor& index);
 
+/// Checks that `source`, which may be null, may be written into `target`. Returns its array, or a copy if the write
+/// would disturb it.
+Array writable(const char* op, const Tensor& target, const Tensor* source);
+
 /// The dtype for a new tensor that takes after one of `dtype`: in fp64 mode, no floating one is narrower than f64.
 inline DType derived_dtype(DType dtype) {
   return is_floating(dtype) ? thread_state().default_dtype.value_or(dtype) : dtype;
@@ -21,6 +26,16 @@ inline DType derived_dtype(DType dtype) {
 
 /// Uniform random numbers for an array like `like`. They stay in [low, high) when they are rounded to its dtype.
 Tensor uniform(const char* op, const Array& like, double low, double high);
+
+/// Fails unless the tensor is floating.
+void require_floating(const char* op, const Tensor& x);
+
+/// What a loss makes of its terms.
+Tensor reduced(const Tensor& terms, Reduction reduction);
+
+/// A loss with a term for each element of the input, which `terms_of` computes in at least f32.
+Tensor elementwise_loss(const OpInfo& op, Tensor& input, Tensor& target, Reduction reduction,
+                        const std::function<Tensor(const Tensor&, const Tensor&)>& terms_of);
 
 /// The terms of `binary_cross_entropy_with_logits`.
 Tensor logit_loss(const Tensor& logits, const Tensor& target);

@@ -209,6 +209,16 @@ Tensor randn(const Shape& shape, std::optional<DType> dtype, Device device) {
   return random_reals("randn", RandomOp::normal, shape, dtype, device);
 }
 
+Tensor rand_like(const Tensor& other) {
+  const Array& like = array_of(other, "rand_like");
+  return random_reals("rand_like", RandomOp::uniform, like.shape(), derived_dtype(like.dtype()), like.device());
+}
+
+Tensor randn_like(const Tensor& other) {
+  const Array& like = array_of(other, "randn_like");
+  return random_reals("randn_like", RandomOp::normal, like.shape(), derived_dtype(like.dtype()), like.device());
+}
+
 Tensor randint(int64_t low, int64_t high, const Shape& shape, DType dtype, Device device) {
   constexpr int64_t exact = int64_t{1} << 53;
   if (low >= high) fail("randint", "the range [", low, ", ", high, ") is empty");
@@ -232,24 +242,26 @@ Tensor randperm(int64_t n, Device device) {
 Tensor multinomial(const Tensor& weights, int64_t count, bool replacement) {
   const Array& array = array_of(weights, "multinomial");
   if (array.rank() == 0 || array.shape().back() == 0) fail("multinomial", "needs rows of weights, but got ", array);
-  refuse_in_recording("multinomial", "its checks, which read the weights on the host",
-                      "return the weights, and draw after the call");
   if (count < 0) fail("multinomial", "the count must not be negative, but is ", count);
+  if (!replacement && count > array.shape().back() && recorder())
+    fail("multinomial", "cannot draw ", count, " without replacement from the rows of ", array);
   const Bookkeeping bookkeeping;
   const Tensor w = weights.to(DType::f64);
   const Shape shape = with_size(w.shape(), array.rank() - 1, count);
   if (w.numel() == 0) return zeros(shape, DType::i64, w.device());
 
   const Tensor invalid = w < 0 || !isfinite(w);
-  if (any(invalid).item() != 0) {
-    fail("multinomial", "weights must be finite and not negative, but one is ",
-         min(where(invalid, w, INFINITY)).item());
+  const Tensor least_invalid = min(where(invalid, w, INFINITY));
+  const Tensor fewest = min(sum(w > 0, -1)).to(DType::f64);
+  const Tensor are_enough = fewest >= (replacement ? 1 : count);
+  if (!recorder() && any(invalid).item() == 0 && are_enough.item() == 0) {  // the host can say more than a kernel
+    fail("multinomial", "cannot draw ", count, replacement ? "" : " without replacement", " from a row with ",
+         fewest.item(), " positive weights");
   }
-  const double fewest = min(sum(w > 0, -1)).item();
-  if (fewest < (replacement ? 1 : static_cast<double>(count))) {
-    fail("multinomial", "cannot draw ", count, replacement ? "" : " without replacement", " from a row with ", fewest,
-         " positive weights");
-  }
+  require("multinomial", array_of(!any(invalid)), "weights must be finite and not negative, but one is ",
+          &array_of(least_invalid));
+  require("multinomial", array_of(are_enough), "a row has too few positive weights to draw from: ", &array_of(fewest));
+  if (!recorder()) synchronize(w.device());
 
   if (replacement) {  // find uniform numbers in the distribution function
     const Tensor bounds = cumsum(w / max(w, -1, true), -1);

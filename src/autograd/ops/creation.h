@@ -71,6 +71,9 @@ void manual_seed(std::uint64_t seed);
 Tensor rand(const Shape& shape, std::optional<DType> dtype = {}, Device device = {});
 /// Standard normal.
 Tensor randn(const Shape& shape, std::optional<DType> dtype = {}, Device device = {});
+/// The same two, with the shape, dtype and device of `other`.
+Tensor rand_like(const Tensor& other);
+Tensor randn_like(const Tensor& other);
 /// Uniform integers in [low, high).
 Tensor randint(std::int64_t low, std::int64_t high, const Shape& shape, DType dtype = DType::i64, Device device = {});
 /// The integers from 0 to n - 1 in random order.

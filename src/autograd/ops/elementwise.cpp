@@ -186,8 +186,9 @@ Tensor elementwise(MapOp id, std::initializer_list<Operand> operands) {
   return std::move(x[slot_y]);
 }
 
-/// Checks that `source` may be written into `target`, and returns its array, or a copy if the write would disturb it.
-Array writable(const char* op, const Tensor& target, const Tensor* source) {
+}  // namespace
+
+Array detail::writable(const char* op, const Tensor& target, const Tensor* source) {
   const Array& to = array_of(target, op);
   if (source) array_of(*source, op);
   if (is_grad_enabled() && (target.requires_grad() || (source && source->requires_grad()))) {
@@ -203,6 +204,8 @@ Array writable(const char* op, const Tensor& target, const Tensor* source) {
     fail(op, "cannot write ", from, " into ", to, ": it does not broadcast");
   return from.may_overlap(to) && !from.is_same_view(to) ? detail::clone(from) : from;
 }
+
+namespace {
 
 const Tensor& update(const char* name, MapOp op, const Tensor& target, const Operand& other) {
   const Array from = writable(name, target, Access::tensor(other));
@@ -221,7 +224,7 @@ const Tensor& update(const char* name, MapOp op, const Tensor& target, const Ope
 // clang-format off
 #define UNARY(name) Tensor name(const Tensor& x) { return elementwise(MapOp::name, {x}); }
 UNARY(neg) UNARY(abs) UNARY(square) UNARY(sign) UNARY(floor) UNARY(ceil) UNARY(round)
-UNARY(reciprocal) UNARY(sqrt) UNARY(rsqrt) UNARY(exp) UNARY(expm1) UNARY(log) UNARY(log1p)
+UNARY(reciprocal) UNARY(sqrt) UNARY(rsqrt) UNARY(exp) UNARY(expm1) UNARY(log) UNARY(log2) UNARY(log1p)
 UNARY(sin) UNARY(cos) UNARY(tan) UNARY(asin) UNARY(acos) UNARY(atan) UNARY(sinh) UNARY(cosh) UNARY(tanh) UNARY(erf)
 UNARY(sigmoid) UNARY(softplus) UNARY(relu) UNARY(silu) UNARY(gelu) UNARY(gelu_tanh)
 UNARY(isnan) UNARY(isinf) UNARY(isfinite) UNARY(logical_not)
@@ -262,12 +265,12 @@ Tensor dropout(const Tensor& x, double p, bool training) {
   return elementwise(MapOp::dropout, {x, mask, survivor_gain(p)});
 }
 
-const Tensor& Tensor::operator+=(const Operand& other) const { return update("+=", MapOp::add, *this, other); }
-const Tensor& Tensor::operator-=(const Operand& other) const { return update("-=", MapOp::sub, *this, other); }
-const Tensor& Tensor::operator*=(const Operand& other) const { return update("*=", MapOp::mul, *this, other); }
-const Tensor& Tensor::operator/=(const Operand& other) const { return update("/=", MapOp::div, *this, other); }
+const Tensor& Tensor::operator+=(const Operand& other) const& { return update("+=", MapOp::add, *this, other); }
+const Tensor& Tensor::operator-=(const Operand& other) const& { return update("-=", MapOp::sub, *this, other); }
+const Tensor& Tensor::operator*=(const Operand& other) const& { return update("*=", MapOp::mul, *this, other); }
+const Tensor& Tensor::operator/=(const Operand& other) const& { return update("/=", MapOp::div, *this, other); }
 
-const Tensor& Tensor::copy_(const Tensor& source) const {
+const Tensor& Tensor::copy_(const Tensor& source) const& {
   const Array from = writable("copy_", *this, &source);
   // Watch hears of casts and not of writes, so it is shown the cast that this write makes.
   const bool narrows = is_floating(dtype()) && size_of(dtype()) < 4 && from.dtype() != dtype();
@@ -277,7 +280,7 @@ const Tensor& Tensor::copy_(const Tensor& source) const {
   return *this;
 }
 
-const Tensor& Tensor::fill_(double value) const {
+const Tensor& Tensor::fill_(double value) const& {
   writable("fill_", *this, nullptr);
   require_storable("fill_", value, dtype());
   fill(array_of(*this), value);

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "../../tensor/kernels.h"
+#include "../../tensor/program/recorder.h"
 #include "../slices.h"
 #include "common.h"
 #include "creation.h"
@@ -54,14 +55,19 @@ Tensor add_at(const char* name, const Tensor& table, std::size_t axis, const Ten
   return sums;
 }
 
-/// `pick` with the same indices for every position on the other axes.
+/// A list as an index of `shape` that is the same for every position on the other axes.
+Array repeated_index(const Array& list, const Shape& shape, std::size_t axis) {
+  Shape strides = shape;
+  for (std::size_t i = 0; i < strides.size(); ++i) strides[i] = i == axis ? list.strides()[0] : 0;
+  return list.view(shape, strides);
+}
+
+/// `pick` with such an index.
 Tensor pick_listed(const char* name, const Tensor& table, std::size_t axis, const Array& indices) {
   const Array list = indices.reshaped({indices.numel()});
-  Shape strides = table.shape();
-  for (std::size_t i = 0; i < strides.size(); ++i) strides[i] = i == axis ? list.strides()[0] : 0;
   const Shape shape = with_size(table.shape(), axis, list.numel());
   checked_numel(name, shape);
-  return pick(name, table, axis, wrap(list.view(shape, strides)));
+  return pick(name, table, axis, wrap(repeated_index(list, shape, axis)));
 }
 
 /// The corner of `x` that an index of `shape` reaches, which is all of `except`.
@@ -130,7 +136,85 @@ Tensor triangle(const char* op, const Tensor& x, int64_t diagonal, bool lower) {
   return where(lower ? columns <= on_edge : columns >= on_edge, x, zeros({}, x.dtype(), x.device()));
 }
 
+/// The places, in row-major order, at which a mask holds.
+Array places_in(const Tensor& mask) {
+  refuse_in_recording("operator[]", "indexing by a mask, which makes a shape depend on values",
+                      "choose with where(), or pass the indices in");
+  const std::vector<std::uint8_t> holds = mask.to_vector<std::uint8_t>();
+  std::vector<int64_t> places;
+  for (int64_t i = 0; i < std::ssize(holds); ++i) {
+    if (holds[i] != 0) places.push_back(i);
+  }
+  return Array::from_host(places.data(), {std::ssize(places)}, DType::i64, mask.device());
+}
+
+Tensor pick_by_mask(const Tensor& x, const Tensor& mask) {
+  const std::size_t axes = mask.shape().size();
+  if (axes > x.shape().size() || leading(x.shape(), axes) != mask.shape())
+    fail("operator[]", "the mask ", array_of(mask), " does not match the leading axes of ", array_of(x));
+  return pick_listed("operator[]", axes == 0 ? unsqueeze(x, 0) : flatten(x, 0, mask.dim() - 1), 0, places_in(mask));
+}
+
+Tensor pick_by_integers(const Tensor& x, const Tensor& index) {
+  const Tensor given = wrap(index_array("operator[]", index));
+  if (x.dim() == 0) fail("operator[]", "needs an axis to index, but got ", array_of(x));
+  Shape shape = given.shape();
+  for (int64_t axis = 1; axis < x.dim(); ++axis) shape.push_back(x.size(axis));
+  const Tensor places = [&] {
+    const Bookkeeping bookkeeping;
+    return where(given < 0 && given >= -x.size(0), given + x.size(0), given);
+  }();
+  return reshape(pick_listed("operator[]", x, 0, array_of(places)), shape);
+}
+
 }  // namespace
+
+Tensor Tensor::operator[](const Tensor& index) const {
+  require_same_device("operator[]", array_of(*this, "operator[]"), array_of(index, "operator[]"));
+  Tensor picked = index.dtype() == DType::boolean ? pick_by_mask(*this, index) : pick_by_integers(*this, index);
+  array_of(picked).storage()->is_picked = true;
+  return picked;
+}
+
+const Tensor& Tensor::as_target(const char* op) const {
+  const std::shared_ptr<Storage>& storage = array_of(*this, op).storage();
+  if (storage->is_picked && storage.use_count() == 1 && Access::state(*this).use_count() == 1) {
+    fail(op, "indexing by a tensor makes a copy, so this write to the ", array_of(*this),
+         " would be lost: use index_copy_, scatter_add or x.copy_(where(mask, value, x))");
+  }
+  return *this;
+}
+
+const Tensor& index_copy_(const Tensor& x, int64_t axis, const Tensor& index, const Tensor& source) {
+  const char* op = "index_copy_";
+  const Array& table = array_of(x, op);
+  const std::size_t at = wrap_axis(op, axis, table.rank());
+  const Array given = index_array(op, index);
+  if (given.rank() > 1) fail(op, "the index must be a list, but is ", given);
+  const Array list = given.reshaped({given.numel()});
+  const Shape shape = with_size(table.shape(), at, list.numel());
+  if (array_of(source, op).shape() != shape) {
+    fail(op, list.numel(), " entries along axis ", axis, " of ", table, " need a source of ", shape, ", but got ",
+         array_of(source));
+  }
+  writable(op, x, nullptr);
+  if (is_grad_enabled() && source.requires_grad())
+    fail(op, "a write in place has no gradient, and the source ", array_of(source), " wants one: write under NoGrad");
+  if (!is_floating(table.dtype()) && promote_types(table.dtype(), source.dtype()) != table.dtype())
+    fail(op, table, " cannot hold the values of ", array_of(source), ": convert them with to()");
+  if (list.numel() > 1) {  // on a GPU, two writes to one place would race
+    const Bookkeeping bookkeeping;
+    const Tensor sorted = topk(wrap(list), list.numel()).values;
+    const Tensor repeats = slice(sorted, 0, 1) == slice(sorted, 0, 0, -1);
+    const Tensor repeated = max(where(repeats, slice(sorted, 0, 1).to(DType::f64), -INFINITY));
+    require(op, array_of(!any(repeats)), "no index may repeat, but this one does: ", &array_of(repeated));
+  }
+  const Array items = convert(array_of(source), table.dtype());
+  const Array dense = contiguous(table);
+  scatter_into(op, dense, at, repeated_index(list, shape, at), items.may_overlap(dense) ? detail::clone(items) : items);
+  if (!table.is_contiguous()) copy_into(table, dense);
+  return x;
+}
 
 Tensor clone(const Tensor& x) {
   Tensor y = wrap(detail::clone(array_of(x, "clone")));

@@ -5,6 +5,7 @@
 #include "../../tensor/kernels.h"
 #include "common.h"
 #include "model_ops.h"
+#include "norm_scope.h"
 #include "ops.h"
 #include "statistics.h"
 
@@ -21,22 +22,6 @@ Tensor along_channels(const Tensor& values, const Tensor& x) {
   while (shape.size() + 1 < x.shape().size()) shape.push_back(1);
   return reshape(values, shape);
 }
-
-/// Under a policy x alone decides the dtype, so parameters that are kept in f32 do not widen 16-bit activations.
-/// The kernel widens what it reads, so only a cast that narrows x is made.
-struct NormScope : OpScope {
-  [[nodiscard]] NormScope(const OpInfo& op, Tensor& x, Tensor& weight, Tensor& bias, double eps)
-      : OpScope(op, {&x, promoted(weight), promoted(bias)}, Inputs::as_given) {
-    if (!is_floating(x.dtype()))
-      fail(op.name, "needs a floating input, but got ", array_of(x), ": convert it with to()");
-    if (!(eps >= 0) || std::isinf(eps)) fail(op.name, "eps must be finite and not negative, but is ", eps);
-    if (promote_types(x.dtype(), dtype()) != dtype()) x = cast(x, dtype());
-  }
-
-  static Tensor* promoted(Tensor& parameter) {
-    return parameter.defined() && (!thread_state().policy || parameter.dtype() == DType::f64) ? &parameter : nullptr;
-  }
-};
 
 /// The op, and its backward. Saved: x, the weight, and the statistics.
 struct Norm {

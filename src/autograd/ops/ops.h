@@ -34,6 +34,7 @@ Tensor rsqrt(const Tensor& x);
 Tensor exp(const Tensor& x);
 Tensor expm1(const Tensor& x);
 Tensor log(const Tensor& x);
+Tensor log2(const Tensor& x);
 Tensor log1p(const Tensor& x);
 Tensor sin(const Tensor& x);
 Tensor cos(const Tensor& x);
@@ -188,6 +189,8 @@ Tensor gather(const Tensor& x, std::int64_t axis, const Tensor& index);
 Tensor index_select(const Tensor& x, std::int64_t axis, const Tensor& index);
 /// For axis 1 of three: a copy of `x` in which x[i, index[i, j, k], k] += source[i, j, k].
 Tensor scatter_add(Tensor x, std::int64_t axis, const Tensor& index, Tensor source);
+/// Writes entry i of `source` along an axis over entry `index[i]` of `x`, in place. No index may repeat.
+const Tensor& index_copy_(const Tensor& x, std::int64_t axis, const Tensor& index, const Tensor& source);
 /// Adds a last axis of `classes`, which is 1 at each index and 0 elsewhere, in i64.
 Tensor one_hot(const Tensor& index, std::int64_t classes);
 
@@ -202,7 +205,12 @@ Tensor linear(Tensor x, Tensor weight, Tensor bias = {});
 // ---- Losses
 
 /// What a loss does with its terms.
-enum class Reduction : std::uint8_t { none, mean, sum };
+enum class Reduction : std::uint8_t {
+  none,
+  mean,
+  sum,
+  batchmean,  ///< the sum, divided by the size of the first axis
+};
 
 /// Options of the elementwise losses, whose target has the input's shape or broadcasts to it.
 struct LossOptions {
@@ -219,8 +227,11 @@ Tensor binary_cross_entropy_with_logits(Tensor logits, Tensor target, const Loss
 struct CrossEntropyOptions {
   std::int64_t ignore_index = -100;  ///< items with this label add nothing, and do not count in the mean
   Reduction reduction = Reduction::mean;
+  Tensor weight = {};          ///< of each class; the mean over labels then divides by the sum of their weights
+  double label_smoothing = 0;  ///< the share of the target that is spread evenly over the classes
 };
 /// -log softmax(logits)[label]. Logits are [classes], [N, classes] or [N, classes, ...], and labels lack that axis.
+/// Floating "labels" of the logits' shape are the classes' probabilities.
 Tensor cross_entropy(Tensor logits, const Tensor& labels, const CrossEntropyOptions& options = {});
 
 }  // namespace mantissa

@@ -99,6 +99,15 @@ MANTISSA_SHARED Vec<S> cosh(Vec<S> x) {
   return except(0.5 * e + 0.5 / e, !(abs(x) <= largest_exponent<S>), x, ::cosh);
 }
 
+/// Plain `lgamma` would write the sign of the gamma function to a global, on which threads would race.
+template <class S>
+[[gnu::noinline]] Vec<S> lgamma(Vec<S> x) {
+  int sign = 0;
+  for (int i = 0; i < lanes<S>; ++i)
+    x.v[i] = static_cast<S>(is_float<S> ? ::lgammaf_r(static_cast<float>(x.v[i]), &sign) : ::lgamma_r(x.v[i], &sign));
+  return x;
+}
+
 // ---- The error function
 
 /// erfc(x) from x = 2 on: exp(-x^2) / sqrt(pi) over the continued fraction x + (1/2) / (x + (2/2) / (x + (3/2) / ...)).

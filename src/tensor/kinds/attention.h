@@ -6,9 +6,10 @@
 
 namespace mantissa::detail::kind {
 
-/// q [.., H, T, D], k [.., G, S, D], v [.., G, S, E] and a boolean mask [.., H, T, S] agree on the axes before the
+/// q [.., H, T, D], k [.., G, S, D], v [.., G, S, E] and a mask [.., H, T, S] agree on the axes before the
 /// heads, and each run of H / G heads of q shares one head of k and v. Dropout keeps the weights that `RandomOp::keep`
-/// would from the generator's state. The last axis of a result lies along memory.
+/// would from the generator's state. The last axis of a result lies along memory. The mask is boolean, or it has the
+/// compute type and is added to the scores, and then -inf hides a key.
 ///
 /// With a gradient of y, the call is the backward pass. dk and dv may have a multiple of G heads that divides H, and
 /// each of those is the sum over its own run of q's heads. On a GPU, with operands that suit the tensor cores, backward
@@ -22,10 +23,12 @@ struct Attention {
   double scale = 1, dropout = 0;
   bool causal = false;
   ProductOp products = ProductOp::exact;
+  std::int64_t shift = 0;  ///< a causal query i sees the keys up to i + shift
 
   /// How many of the first keys a query may see, whatever the mask says.
   MANTISSA_SHARED std::int64_t keys_in_reach(std::int64_t query, std::int64_t keys) const {
-    return causal && query < keys ? query + 1 : keys;
+    const std::int64_t count = causal ? query + shift + 1 : keys;
+    return count < 0 ? 0 : count < keys ? count : keys;
   }
   /// The heads of all batches.
   MANTISSA_HOST static std::int64_t heads_of(const Array& x) { return product(x.shape(), 0, x.rank() - 2); }
@@ -41,8 +44,8 @@ struct Attention {
   double flops(Operands /*out*/, Operands in) const {
     const Shape& queries = in[q]->shape();
     const Shape& values = in[v]->shape();
-    const std::int64_t seen = std::min(queries[-2], values[-2]);
-    const std::int64_t pairs = queries[-2] * values[-2] - (causal ? seen * values[-2] - seen * (seen + 1) / 2 : 0);
+    std::int64_t pairs = 0;
+    for (std::int64_t query = 0; query < queries[-2]; ++query) pairs += keys_in_reach(query, values[-2]);
     // Backward makes the scores again.
     const std::int64_t depth = in[grad] ? 3 * queries[-1] + 2 * values[-1] : queries[-1] + values[-1];
     return 2 * static_cast<double>(product(queries, 0, queries.size() - 2) * pairs) * static_cast<double>(depth);

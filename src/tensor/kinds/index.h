@@ -15,6 +15,16 @@ struct Gather {
   bool operator==(const Gather&) const = default;
 };
 
+/// Writes the items into the table. No two go to one place.
+struct Scatter {
+  enum In { items, index };
+  enum Out { table };
+  static constexpr Traits traits{.is_pure = false, .can_fail = true, .has_free_dtypes = false};
+
+  static std::string name(const char* /*user*/, Operands /*out*/, Operands /*in*/) { return "scatter"; }
+  bool operator==(const Scatter&) const = default;
+};
+
 /// Adds the items to the table, in the order of m. Both are in the compute type.
 struct ScatterAdd {
   enum In { items, index };

@@ -161,6 +161,12 @@ void keep_weight_casts(Code& code) {
       now.out[first + Update::cast] = *cast;
     }
   }
+  for (std::size_t weight = 0; weight < casts.size(); ++weight) {  // a frozen weight's cast never has to be made again
+    const std::optional<Value>& cast = casts[weight];
+    if (!cast || lives[weight].writes > 0) continue;
+    code.buffers[cast->buffer].home = Home::weight_cast;
+    code.weight_casts.push_back({weight, cast->buffer, DType::f32, cast->view.dtype(), true});
+  }
   std::erase_if(code.instructions, [&](const Instruction& now) {
     return is_copy(now) && code.buffers[now.out[0].buffer].home == Home::weight_cast;
   });

@@ -11,7 +11,7 @@ enum class Home : std::uint8_t {
   outside,      ///< storage that someone else owns: a weight, a moment, a constant
   input,        ///< an argument of the call, or the tensor that a variable holds at the call
   nowhere,      ///< a value that passes between the calls of a fused group, or one that is not used at all
-  weight_cast,  ///< the cast that a weight remembers, and that the program's update keeps up to date
+  weight_cast,  ///< the cast that a weight remembers, and that any update in the program keeps up to date
 };
 
 struct Buffer {
@@ -41,6 +41,7 @@ struct Instruction {
 struct WeightCast {
   std::size_t weight, cast;
   DType weight_dtype, cast_dtype;
+  bool is_read_only = false;
 };
 
 struct Code {
@@ -69,6 +70,7 @@ void for_each_operand(SomeInstruction& instruction, const Visit& visit) {
 /// Reads the earlier result of a call that is repeated, and the source of a copy that changes nothing.
 void drop_repeats(Code& code);
 /// Lets the update write each weight's 16-bit copy for the next step, in place of a cast at the start of this one.
+/// A weight that the program only reads keeps its copy too.
 void keep_weight_casts(Code& code);
 /// Lets kernels read 16 bits in place of their cast to f32, and write the cast of their result.
 void absorb_casts(Code& code);

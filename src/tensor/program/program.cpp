@@ -121,9 +121,11 @@ void Program::bind(char* workspace) {
 
 // These casts are up to date, unless it is the first step or someone else has written a weight.
 void Program::bind_weight_casts() {
+  shared_casts_.clear();
   for (const WeightCast& kept : code_.weight_casts) {
     const Array weight(code_.buffers[kept.weight].original.lock(), kept.weight_dtype);
-    void* const cast = ensure_writable_cast(weight, kept.cast_dtype).data();
+    void* const cast = kept.is_read_only ? shared_casts_.emplace_back(cast_weight(weight, kept.cast_dtype)).data()
+                                         : ensure_writable_cast(weight, kept.cast_dtype).data();
     if (std::exchange(code_.buffers[kept.cast].stand_in->data, cast) != cast) graph_ = {};
   }
 }
@@ -149,7 +151,10 @@ void Program::run(std::span<const Array* const> inputs, const Array& workspace) 
   }
   run_calls();
   for (const auto& effect : effects_) effect();
-  for (const WeightCast& kept : code_.weight_casts) mark_cast_current(*code_.buffers[kept.weight].original.lock());
+  shared_casts_.clear();
+  for (const WeightCast& kept : code_.weight_casts) {
+    if (!kept.is_read_only) mark_cast_current(*code_.buffers[kept.weight].original.lock());
+  }
   for (std::size_t i = 0; i < staged_.size(); ++i) {
     if (writes_input_[i]) copy_into(*inputs[i], staged_[i]);
   }

@@ -62,7 +62,8 @@ class Program {
   std::vector<const Call*> launches_;  // those that are not fused to another
 
   char* workspace_ = nullptr;
-  std::vector<Array> staged_;  // on a GPU, copies of the inputs at fixed addresses
+  std::vector<Array> shared_casts_;  // held during a run, because another thread may replace a weight's cast
+  std::vector<Array> staged_;        // on a GPU, copies of the inputs at fixed addresses
   enum class Scratch : std::uint8_t { unknown, measured, planned } scratch_ = Scratch::unknown;
   std::function<void()> graph_;
   std::thread::id graph_thread_;
