@@ -48,6 +48,10 @@ JSON_OBJECTS := $(call objects,src/io src/numerics/report)
 $(JSON_OBJECTS): EXTRA = $(JSON_FLAGS)
 $(JSON_OBJECTS): | $(DEPS)/json.path
 
+LINALG_OBJECT := $(call objects,src/linalg)
+$(LINALG_OBJECT): EXTRA = $(LINALG_FLAGS)
+$(LINALG_OBJECT): | $(DEPS)/eigen.path
+
 # The CPU's kernels are compiled once for each instruction set.
 $(SIMD_OBJECTS): $(BUILD)/obj/simd.%.o: $(SIMD_UNIT) $(STAMP) | $(DEPS)/eigen.path
 	$(call say,CXX)

@@ -24,6 +24,7 @@ LIBS := $(THREAD_FLAGS) $(SANITIZE_FLAGS) $(LDFLAGS)
 AVX512_QUIET := $(if $(findstring clang,$(shell $(CXX) --version)),,-Wno-uninitialized -Wno-maybe-uninitialized)
 simd_flags = $(ISA_FLAGS_$(1)) -DMANTISSA_SIMD=$(1) -DEigen=mantissa_eigen_$(1) -DNDEBUG \
   -isystem "$$(cat $(DEPS)/eigen.path)" -Wno-ignored-attributes $(if $(filter avx512,$(1)),$(AVX512_QUIET))
+LINALG_FLAGS = -DEigen=mantissa_eigen_linalg -DEIGEN_DONT_PARALLELIZE -DNDEBUG -isystem "$$(cat $(DEPS)/eigen.path)"
 
 # After the system's own folders, because these may be among them.
 JSON_FLAGS = -idirafter "$$(cat $(DEPS)/json.path)/.."

@@ -12,6 +12,7 @@ TIDY_STAMPS := $(patsubst %,$(BUILD)/tidy/%.ok,$(sort $(SIMD_UNIT) $(UNITS) $(TE
   $(PROGRAMS) $(EMULATOR_SOURCES) src/cuda/absent.cpp $(if $(MPI_COMMAND),src/dist/mpi.cpp)))
 TIDY_FLAGS = -std=c++20 -iquote . -Isrc -Itests -isystem "$$(cat $(DEPS)/doctest.path)" $(ISAS:%=-DMANTISSA_WITH_%) \
   -DMANTISSA_DEPS='""' -DMANTISSA_TESTS='""' -fopenmp-simd $(JSON_FLAGS) $(ZLIB_FLAGS)
+$(BUILD)/tidy/src/linalg%: TIDY_FLAGS += $(LINALG_FLAGS)
 $(BUILD)/tidy/src/dist/mpi%: TIDY_FLAGS += $(MPI_FLAGS)
 $(BUILD)/tidy/samples/embed% $(BUILD)/tidy/tests/package/%: TIDY_FLAGS += -isystem "$$(cat $(DEPS)/eigen.path)"
 $(BUILD)/tidy/src/cuda% $(BUILD)/tidy/tests/cuda% $(BUILD)/tidy/bench/gpu/dry_run%: TIDY_FLAGS += $(CUDA_FLAGS)
@@ -41,6 +42,7 @@ STANDARD_HEADERS := algorithm array atomic charconv chrono cmath fstream functio
 STANDARD := $(BUILD)/syntax/standard.h
 SYNTAX_FLAGS := -std=c++20 -w $(CXXFLAGS)
 $(BUILD)/syntax/%.ok: EXTRA = $(TIDY_FLAGS) $(CUDA_FLAGS)
+$(BUILD)/syntax/src/linalg/%.ok: EXTRA = $(LINALG_FLAGS)
 $(BUILD)/syntax/src/cpu/simd/%.ok: EXTRA = $(call simd_flags,baseline)
 
 $(STANDARD).gch: $(STAMP) mk/lint.mk

@@ -21,17 +21,18 @@ BELOW = {
     "cuda": {"tensor"},
     "autograd": {"tensor"},
     "io": {"tensor", "autograd"},
-    "nn": {"tensor", "autograd"},
+    "functions": {"tensor", "autograd"},
+    "nn": {"tensor", "autograd", "functions"},
     "optim": {"tensor", "autograd"},
-    "amp": {"tensor", "autograd", "nn", "optim"},
-    "numerics": {"tensor", "autograd", "nn", "optim", "amp"},
-    "dist": {"tensor", "autograd", "nn", "optim", "amp"},
-    "linalg": {"tensor", "autograd"},
+    "amp": {"tensor", "autograd", "functions", "nn", "optim"},
+    "numerics": {"tensor", "autograd", "functions", "nn", "optim", "amp"},
+    "dist": {"tensor", "autograd", "functions", "nn", "optim", "amp"},
+    "linalg": {"tensor", "autograd", "functions"},
 }
 READING_LIST_LIMIT = 2000  # lines
 # Third-party headers, and the folders that may include each.
 CONFINED = {
-    r"(unsupported/)?Eigen/": ["cpu/simd"],
+    r"(unsupported/)?Eigen/": ["cpu/simd", "linalg"],
     r"omp\.h": ["cpu"],
     r"cuda|cublas": ["cuda"],
     "nlohmann/": ["io", "numerics/report"],
@@ -60,13 +61,14 @@ def include_problems() -> Iterator[str]:
 
 def untested_ops() -> Iterator[str]:
     rows = "".join(path.read_text() for path in Path("tests/autograd").glob("*_rows.cpp"))
-    headers = "".join(path.read_text() for path in SRC.glob("autograd/ops/*ops.h"))
-    ops = re.findall(r"^(?:Tensor|TopK|std::vector<Tensor>) (\w+)\(", headers, re.M)
+    paths = [*SRC.glob("autograd/ops/*ops.h"), SRC / "functions/functions.h", SRC / "linalg/linalg.h"]
+    headers = "".join(path.read_text() for path in paths)
+    ops = re.findall(r"^(?:[A-Z]\w+|std::vector<Tensor>) (\w+)\(", headers, re.M)
     timed = set(re.findall(r"\w+", Path("bench/ops/rows.py").read_text()))
     if not ops:
         yield "src/autograd/ops/*ops.h declare no op, so this check is out of date"
     for op in ops:
-        if not re.search(rf'(?:"|[A-Z]\(){op}[", )]', rows):
+        if not re.search(rf'(?:"(?:linalg::)?|[A-Z]\(){op}[", )]', rows):
             yield f"{op} has no row in the op table"
         if op not in timed:
             yield f"{op} has no row in bench/ops/rows.py"
