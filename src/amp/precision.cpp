@@ -93,7 +93,14 @@ void PrecisionState::fit(const char* op, Device device) {
   warn(text(op, ": ", problem, ". Falling back to fp32"));
 }
 
-void PrecisionState::warn_of_unused_options(const char* op) {
+void PrecisionState::warn_of_unused_options(const char* op, const std::vector<Tensor>& parameters) {
+  if (!checked_keep_list) {
+    std::set<const TensorState*> trained;
+    for (const Tensor& parameter : parameters) {
+      if (state_of(parameter).grad.defined()) trained.insert(&state_of(parameter));
+    }
+    warn_of_bypassed_pins([&](const Tensor& tensor) { return trained.contains(&state_of(tensor)); });
+  }
   const Policy* policy = std::exchange(checked_keep_list, true) ? nullptr : AutocastAccess::policy(context);
   for (std::size_t i = 0; policy && policy->keep && i < policy->keep->names.size(); ++i) {
     if (!policy->keep->used[i])

@@ -31,7 +31,7 @@ struct PrecisionState {
   /// Whether a parameter has the dtype that the mode wants for it.
   bool fits(const Tensor& parameter) const;
   /// After a step, warns once of options that it had no use for.
-  void warn_of_unused_options(const char* op);
+  void warn_of_unused_options(const char* op, const std::vector<Tensor>& parameters);
   /// The loss scale, or null if the mode has none.
   LossScale* loss_scale() const {
     return scaler && scaler->is_enabled() ? &ScalerAccess::state(*scaler).scale : nullptr;
@@ -56,6 +56,9 @@ struct PrecisionState {
 struct PrecisionAccess {
   static const std::shared_ptr<PrecisionState>& state(const amp::Precision& precision) { return precision.state_; }
 };
+
+/// Warns of each pinned module that has never been called, although one of its tensors `is_trained`.
+void warn_of_bypassed_pins(const std::function<bool(const Tensor&)>& is_trained);
 
 /// Converts a parameter or buffer to `target`, in a mode whose weights are `usual`.
 void prepare_weight(const Tensor& tensor, DType target, DType usual, const amp::PrecisionOptions& options);

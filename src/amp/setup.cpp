@@ -6,6 +6,7 @@
 #include "../autograd/policy/op_scope.h"
 #include "../nn/module_state.h"
 #include "../optim/narrow_weights.h"
+#include "../tensor/process.h"
 #include "precision_state.h"
 
 namespace mantissa {
@@ -34,6 +35,34 @@ void detail::prepare_weight(const Tensor& tensor, DType target, DType usual, con
   if (const auto& leaf = state_of(tensor).entry)
     leaf->grad_dtype = weight.wide_gradient ? compute_type(target) : target;
   if (keeps_remainder(tensor)) keep_remainder(tensor, value.to(DType::f32));
+}
+
+namespace {
+
+/// Those that have been pinned, and are not yet known to have been called.
+std::vector<std::weak_ptr<ModuleState>>& pinned_modules() {
+  static auto* const list = new std::vector<std::weak_ptr<ModuleState>>;  // static destructors may still train
+  return *list;
+}
+
+}  // namespace
+
+void detail::warn_of_bypassed_pins(const std::function<bool(const Tensor&)>& is_trained) {
+  std::vector<std::shared_ptr<ModuleState>> idle;
+  {
+    const std::lock_guard lock(mutex_of(Shared::pinned_modules));
+    std::erase_if(pinned_modules(), [&](const std::weak_ptr<ModuleState>& each) {
+      const std::shared_ptr<ModuleState> module = each.lock();
+      const bool is_idle = module && module->policy && !module->was_entered;
+      if (is_idle) idle.push_back(module);
+      return !is_idle;
+    });
+  }
+  for (const std::shared_ptr<ModuleState>& module : idle) {
+    module->for_each_tensor([&](const std::string&, const Tensor& tensor) {
+      if (is_trained(tensor)) module->warn_unless_entered("pin");
+    });
+  }
 }
 
 namespace amp {
@@ -71,8 +100,14 @@ void set_up(PrecisionState& state, const std::vector<Member>& members) {
 void pin(nn::Module& module, std::optional<DType> dtype) {
   if (dtype && (!is_floating(*dtype) || size_of(*dtype) < 2))
     fail("pin", "the dtype must be f64, f32, f16 or bf16, but is ", *dtype);
-  ++ModuleAccess::state(module).revision;
-  ModuleAccess::state(module).policy = dtype ? std::make_shared<FixedPolicy>(*dtype) : nullptr;
+  ModuleState& state = ModuleAccess::state(module);
+  ++state.revision;
+  state.policy = dtype ? std::make_shared<FixedPolicy>(*dtype) : nullptr;
+  state.has_warned = false;
+  state.visit([](const std::string&, ModuleState& inside) { inside.was_entered = false; });
+  const std::lock_guard lock(mutex_of(Shared::pinned_modules));
+  std::erase_if(pinned_modules(), [](const std::weak_ptr<ModuleState>& each) { return each.expired(); });
+  if (dtype) pinned_modules().push_back(ModuleAccess::shared(module));
 }
 
 void Precision::setup(nn::Module& model) {

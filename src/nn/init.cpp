@@ -6,6 +6,7 @@
 #include "../autograd/tape.h"
 #include "../tensor/generator.h"
 #include "../tensor/kernels.h"
+#include "module_state.h"
 
 namespace mantissa::nn::init {
 
@@ -19,6 +20,7 @@ Tensor fill_randomly(const char* op, const Tensor& tensor, RandomOp kind, double
   if (!std::isfinite(first) || !std::isfinite(second) || second < (kind == RandomOp::uniform ? first : 0)) {
     fail(op, kind == RandomOp::uniform ? "invalid bounds " : "invalid mean and deviation ", first, " and ", second);
   }
+  if (awaits_values(tensor)) return tensor;
   const NoGrad no_grad;
   if (kind == RandomOp::uniform) return tensor.copy_(uniform(op, array, first, second));
   return tensor.copy_(wrap(draw(kind, array.shape(), compute_type(array.dtype()), array.device(), first, second)));

@@ -1,7 +1,6 @@
 #pragma once
 
-#include "../autograd/ops/model_ops.h"
-#include "../autograd/ops/ops.h"
+#include "../functions/functions.h"
 #include "module.h"
 
 namespace mantissa::nn {
@@ -33,7 +32,7 @@ class Linear : public Layer {
   Linear(std::int64_t in_features, std::int64_t out_features, const LinearOptions& options = {});
   /// With given values. A tensor that already is a parameter is shared: `Linear(embedding.weight())` ties the two.
   explicit Linear(const Tensor& weight, const Tensor& bias = {});
-  Tensor forward(const Tensor& x) override { return linear(x, weight(), bias()); }
+  Tensor forward(const Tensor& x) override;
 };
 
 /// Options of `Conv2d`: those of `conv2d`, and whether it has a bias.
@@ -53,6 +52,44 @@ class Conv2d : public Layer {
 
  private:
   mantissa::Conv2dOptions options_;
+};
+
+/// Options of `Conv1d`, likewise.
+struct Conv1dOptions {
+  std::int64_t stride = 1, padding = 0, dilation = 1, groups = 1;
+  bool bias = true;
+};
+
+/// `conv1d`, which starts like `Conv2d`.
+class Conv1d : public Layer {
+ public:
+  Conv1d(std::int64_t in_channels, std::int64_t out_channels, std::int64_t kernel_size,
+         const Conv1dOptions& options = {});
+  Tensor forward(const Tensor& x) override { return conv1d(x, weight(), bias(), options_); }
+
+ private:
+  mantissa::Conv1dOptions options_;
+};
+
+/// Options of `ConvTranspose2d`, likewise.
+struct ConvTranspose2dOptions {
+  Size2d stride = 1;
+  Size2d padding = 0;
+  Size2d output_padding = 0;
+  Size2d dilation = 1;
+  std::int64_t groups = 1;
+  bool bias = true;
+};
+
+/// `conv_transpose2d`. The weight and the bias start uniform within 1 / sqrt(the weights of one input channel).
+class ConvTranspose2d : public Layer {
+ public:
+  ConvTranspose2d(std::int64_t in_channels, std::int64_t out_channels, Size2d kernel_size,
+                  const ConvTranspose2dOptions& options = {});
+  Tensor forward(const Tensor& x) override { return conv_transpose2d(x, weight(), bias(), options_); }
+
+ private:
+  mantissa::ConvTranspose2dOptions options_;
 };
 
 /// `embedding`. The weight starts standard normal, and its padding row zero.
@@ -80,6 +117,16 @@ class Pool2d : public Module {
 using MaxPool2d = Pool2d<max_pool2d>;
 using AvgPool2d = Pool2d<avg_pool2d>;
 
+/// `adaptive_avg_pool2d` as a module.
+class AdaptiveAvgPool2d : public Module {
+ public:
+  explicit AdaptiveAvgPool2d(Size2d size) : size_(size) {}
+  Tensor forward(const Tensor& x) override { return adaptive_avg_pool2d(x, size_); }
+
+ private:
+  Size2d size_;
+};
+
 /// `dropout`, in training mode only.
 class Dropout : public Module {
  public:
@@ -96,6 +143,7 @@ class Sequential : public Module {
  public:
   template <std::derived_from<Module>... Modules>
   explicit Sequential(Modules... layers) {
+    become_list();
     (push_back(std::move(layers)), ...);
   }
 
@@ -113,6 +161,9 @@ class Sequential : public Module {
     throw Error("Sequential: module " + std::to_string(index) + " is of another type");
   }
   Tensor forward(const Tensor& x) override;
+
+ private:
+  void become_list();
 };
 
 /// An op with no parameters as a module, such as `Activation<softplus>`.

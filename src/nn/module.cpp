@@ -2,7 +2,6 @@
 
 #include "../autograd/loading.h"
 #include "../autograd/ops/creation.h"
-#include "../autograd/ops/ops.h"
 #include "../tensor/program/recorder.h"
 #include "module_state.h"
 
@@ -14,6 +13,14 @@ void ModuleState::visit(const std::function<void(const std::string&, ModuleState
                         const std::string& prefix) {
   visitor(prefix, *this);
   for (const auto& [name, child] : children) ModuleAccess::state(*child).visit(visitor, prefix + name + ".");
+}
+
+void ModuleState::for_each_tensor(const std::function<void(const std::string&, const Tensor&)>& action) {
+  visit([&](const std::string& prefix, const ModuleState& module) {
+    for (const StateDict* kind : {&module.parameters, &module.buffers}) {
+      for (const auto& [name, tensor] : *kind) action(prefix + name, tensor);
+    }
+  });
 }
 
 void detail::require_in_range(const char* op, const std::string& name, const Tensor& tensor, DType dtype) {
@@ -33,14 +40,6 @@ void require_new_name(const char* op, const ModuleState& state, const std::strin
   }
 }
 
-/// Makes a program that is being recorded depend on a member of a module's state.
-template <class T>
-void depend_on(const std::shared_ptr<ModuleState>& state, const T& member) {
-  if (!recorder()) return;
-  recorder()->guard(
-      &member, [alive = std::weak_ptr(state), &member, seen = member] { return !alive.expired() && member == seen; });
-}
-
 /// One kind of tensor from all modules, each under its first path.
 StateDict distinct(ModuleState& root, StateDict ModuleState::*kind) {
   StateDict result;
@@ -53,18 +52,11 @@ StateDict distinct(ModuleState& root, StateDict ModuleState::*kind) {
   return result;
 }
 
-template <class Action>
-void for_each_tensor(ModuleState& root, const Action& action) {
-  root.visit([&](const std::string& prefix, const ModuleState& module) {
-    for (const StateDict* kind : {&module.parameters, &module.buffers}) {
-      for (const auto& [name, tensor] : *kind) action(prefix + name, tensor);
-    }
-  });
-}
-
 }  // namespace
 
 Module::Module() : state_(std::make_shared<ModuleState>()) {}
+
+Module::Module(const Module& other) : state_(state_for_copy(other.state_)) {}
 
 Module& Module::operator=(const Module& other) {
   if (this == &other) return *this;
@@ -77,20 +69,6 @@ Module& Module::operator=(const Module& other) {
   return *this;
 }
 
-Tensor Module::operator()(const Tensor& x) const {
-  depend_on(state_, state_->revision);
-  const Policy* pinned = state_->policy.get();
-  const bool in_fp64_mode = thread_state().default_dtype.has_value();
-  const WithPolicy policy(pinned && !in_fp64_mode ? pinned : thread_state().policy);
-  Place place(state_.get(), true);
-  const AtPlace here(state_->owner.expired() ? thread_state().place : &place);
-  return const_cast<Module&>(*this).forward(x);  // as with a Tensor, const protects only the handle
-}
-
-Tensor Module::forward(const Tensor& /*x*/) {
-  fail("Module", "this module does not override Tensor forward(const Tensor&)");
-}
-
 std::vector<Tensor> Module::parameters() const {
   std::vector<Tensor> result;
   for (const auto& [name, tensor] : named_parameters()) result.push_back(tensor);
@@ -101,62 +79,46 @@ StateDict Module::named_parameters() const { return distinct(*state_, &ModuleSta
 
 StateDict Module::named_buffers() const { return distinct(*state_, &ModuleState::buffers); }
 
-StateDict Module::state_dict() const {
-  StateDict result;
-  for_each_tensor(*state_, [&](const std::string& path, const Tensor& tensor) { result.set(path, tensor.detach()); });
+std::vector<std::pair<std::string, Module&>> Module::named_modules() const {
+  std::vector<std::pair<std::string, Module&>> result;
+  std::set<const ModuleState*> seen;
+  const std::function<void(const std::string&, Module&)> add = [&](const std::string& path, Module& module) {
+    if (!seen.insert(module.state_.get()).second) return;
+    result.emplace_back(path, module);
+    for (const auto& [name, child] : module.state_->children) add(path.empty() ? name : path + "." + name, *child);
+  };
+  add("", const_cast<Module&>(*this));
   return result;
 }
 
-void Module::load_state_dict(const StateDict& state) {
-  const char* op = "load_state_dict";
-  const Bookkeeping bookkeeping;
-  // A tied tensor may come under any of its paths, as files that cannot share memory keep only one.
-  std::map<const TensorState*, std::string> given_as;
-  std::set<const Storage*> targets;
-  for_each_tensor(*state_, [&](const std::string& path, const Tensor& tensor) {
-    if (state.contains(path)) given_as.emplace(&state_of(tensor), path);
-    targets.insert(array_of(tensor).storage().get());
-  });
-  StateDict wanted;
-  for_each_tensor(*state_, [&](const std::string& path, const Tensor& tensor) {
-    if (state.contains(path) || !given_as.contains(&state_of(tensor))) wanted.set(path, tensor);
-  });
-  require_same_keys(op, wanted, state);
-
-  std::vector<std::pair<Tensor, Tensor>> copies;
-  for (const auto& [path, tensor] : wanted) {
-    const Tensor& source = state.at(path);
-    if (const std::string& first = given_as.at(&state_of(tensor)); first != path) {
-      const Tensor other = state.at(first).to(source.device());
-      if (any(source != other && !(isnan(source) && isnan(other))).item() != 0) {
-        fail(op, "\"", first, "\" and \"", path, "\" are one tied tensor, but their values differ: pass only one");
-      }
-      continue;
-    }
-    require_fits(op, path, source, tensor.dtype());
-    // A view of one of our own tensors is copied first, or it might be overwritten before it is read.
-    copies.emplace_back(tensor, targets.contains(array_of(source).storage().get()) ? clone(source) : source);
-  }
-  for (const auto& [tensor, source] : copies) {
-    load_values(tensor, source);
-    ++weight_state(tensor).loads;
-  }
+StateDict Module::state_dict() const {
+  StateDict result;
+  state_->for_each_tensor([&](const std::string& path, const Tensor& tensor) { result.set(path, tensor.detach()); });
+  return result;
 }
 
 void Module::to(DType dtype) {
   if (!is_floating(dtype)) fail("Module::to", "needs a floating dtype, but got ", dtype);
-  for_each_tensor(*state_, [&](const std::string&, const Tensor& tensor) {
+  state_->for_each_tensor([&](const std::string&, const Tensor& tensor) {
     if (is_floating(tensor.dtype())) convert_in_place(tensor, dtype, tensor.device());
   });
 }
 
 void Module::to(Device device) {
-  for_each_tensor(*state_,
-                  [&](const std::string&, const Tensor& tensor) { convert_in_place(tensor, tensor.dtype(), device); });
+  state_->for_each_tensor(
+      [&](const std::string&, const Tensor& tensor) { convert_in_place(tensor, tensor.dtype(), device); });
 }
 
 void Module::zero_grad() {
   for (const Tensor& parameter : parameters()) parameter.zero_grad();
+}
+
+Module& Module::requires_grad_(bool wanted) {
+  for (const Tensor& parameter : parameters()) {
+    parameter.requires_grad_(wanted);
+    if (!wanted) parameter.zero_grad();  // or an optimizer would go on applying the last one
+  }
+  return *this;
 }
 
 void Module::train(bool on) {
@@ -194,6 +156,10 @@ Tensor Module::register_buffer(const std::string& name, const Tensor& value) {
 Module& Module::adopt(const std::string& name, std::shared_ptr<Module> module, bool replaces) {
   const char* op = replaces ? "replace_module" : "register_module";
   if (!replaces) require_new_name(op, *state_, name);
+  if (const std::size_t dot = name.find('.'); dot != std::string::npos) {
+    if (const auto first = state_->child_places.find(name.substr(0, dot)); first != state_->child_places.end())
+      return state_->children[first->second].second->adopt(name.substr(dot + 1), std::move(module), true);
+  }
   if (replaces && !state_->child_places.contains(name)) fail(op, "the module has no module named \"", name, "\"");
   module->state_->visit([&](const std::string&, const ModuleState& inside) {
     if (&inside == state_.get()) fail(op, "\"", name, "\" would make the module contain itself");
@@ -210,6 +176,17 @@ Module& Module::adopt(const std::string& name, std::shared_ptr<Module> module, b
     if (old->state_->as_child.lock() == old) old->state_->as_child.reset();
     if (old->state_->owner.lock() == state_) old->state_->owner.reset();
     state_->registered.try_emplace(name, old);
+    if (const auto wrapped = old->state_->wrapped.lock(); wrapped && wrapped->wrapper.lock() == old->state_) {
+      wrapped->wrapper.reset();
+      ++wrapped->revision;
+      if (wrapped->owner.lock() == old->state_) wrapped->owner.reset();
+    }
+    // The owner's members are still handles to the layer, or to the LoRA that had it before.
+    const auto wrapped = module->state_->wrapped.lock();
+    if (wrapped && (wrapped == old->state_ || wrapped == old->state_->wrapped.lock())) {
+      wrapped->wrapper = module->state_;
+      if (wrapped->owner.expired()) static_cast<Label&>(*wrapped) = {"base_layer", module->state_};
+    }
   } else {
     state_->children.emplace_back(name, module);
     state_->child_places.emplace(name, state_->children.size() - 1);

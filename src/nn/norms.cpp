@@ -34,6 +34,14 @@ RMSNorm::RMSNorm(const Axes& sizes, const NormOptions& options) : options_(optio
   hold(ones(sizes), {});
 }
 
+GroupNorm::GroupNorm(std::int64_t groups, std::int64_t channels, const GroupNormOptions& options)
+    : groups_(groups), eps_(options.eps) {
+  start_norm("GroupNorm", *this, {channels});
+  if (groups < 1 || channels % groups != 0)
+    fail("GroupNorm", channels, " channels do not divide into ", groups, " groups");
+  if (options.affine) hold(ones({channels}), zeros({channels}));
+}
+
 BatchNorm::BatchNorm(std::int64_t channels, const BatchNormOptions& options) : options_(options) {
   start_norm("BatchNorm", *this, {channels});
   if (options.affine) hold(ones({channels}), zeros({channels}));

@@ -33,6 +33,23 @@ class RMSNorm : public Layer {
   NormOptions options_;
 };
 
+/// Options of `GroupNorm`.
+struct GroupNormOptions {
+  double eps = 1e-5;
+  bool affine = true;  ///< false leaves out the weight and the bias
+};
+
+/// `group_norm` for inputs [N, channels, ...].
+class GroupNorm : public Layer {
+ public:
+  GroupNorm(std::int64_t groups, std::int64_t channels, const GroupNormOptions& options = {});
+  Tensor forward(const Tensor& x) override { return group_norm(x, groups_, weight(), bias(), {eps_}); }
+
+ private:
+  std::int64_t groups_;
+  double eps_;
+};
+
 /// Options of `BatchNorm`.
 struct BatchNormOptions {
   double eps = 1e-5;
