@@ -10,7 +10,8 @@ namespace mantissa::io {
 using Metadata = std::map<std::string, std::string>;
 
 /// Reads a safetensors file. An integer type that Mantissa lacks is widened exactly. A tensor of any other dtype that
-/// it lacks is left out with a warning, or is an error if the file has nothing else.
+/// it lacks is left out with a warning, or is an error if the file has nothing else. A path such as
+/// "model.safetensors.index.json" reads all the files that this index lists.
 StateDict load(const std::string& path);
 /// Reads only its metadata.
 Metadata load_metadata(const std::string& path);

@@ -222,6 +222,7 @@ void write_safetensors(const char* op, const std::string& path, const StateDict&
 
 StateDict io::load(const std::string& path) {
   const detail::InputFile file("io::load", path);
+  if (path.ends_with(".json") && !detail::opens_like_safetensors(file)) return detail::read_shards(file, path);
   detail::Safetensors read = detail::read_safetensors(file);
   if (!read.unread.empty()) {
     if (read.tensors.empty()) file.refuse(read.unread.front());

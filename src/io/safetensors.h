@@ -12,6 +12,8 @@ struct Safetensors {
 };
 
 Safetensors read_safetensors(const InputFile& file, bool with_tensors = true);
+/// The tensors that the index at `path` lists.
+StateDict read_shards(const InputFile& index, const std::string& path);
 void write_safetensors(const char* op, const std::string& path, const StateDict& tensors, const io::Metadata& metadata);
 
 }  // namespace mantissa::detail

@@ -21,6 +21,8 @@ struct Scratch {
     std::ifstream in(file, std::ios::binary);
     return {std::istreambuf_iterator<char>(in), {}};
   }
+  /// The path of another file in the folder.
+  std::string operator/(const char* name) const { return folder / name; }
   int64_t count() const { return std::distance(std::filesystem::directory_iterator(folder), {}); }
 
   std::filesystem::path folder = std::filesystem::temp_directory_path() / ("mantissa-test-" + std::to_string(getpid()));
