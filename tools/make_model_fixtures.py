@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Write tests/fixtures/models.safetensors: two small networks with every layer, and what PyTorch makes of them in fp64.
+"""Write tests/fixtures/models.safetensors: small networks with every layer, and what PyTorch makes of them in fp64.
 
 tests/nn/layers_test.cpp builds the same networks. Needs PyTorch and safetensors.
 """
@@ -48,6 +48,53 @@ def convolutional() -> nn.Module:
     )
 
 
+class UNet(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.down, self.norm = nn.Conv2d(2, 4, 3, padding=1), nn.GroupNorm(2, 4)
+        self.up = nn.ConvTranspose2d(4, 2, 3, stride=2, padding=1, output_padding=1, groups=2)
+        self.pool, self.head = nn.AdaptiveAvgPool2d((2, 3)), nn.Linear(12, 5)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = F.max_pool2d(self.norm(self.down(x)), 2, stride=2, padding=1, dilation=2, ceil_mode=True)
+        y = F.interpolate(self.up(F.logsigmoid(y)), (7, 8), mode="bilinear") + x
+        y = F.interpolate(F.avg_pool2d(y, 3, stride=2, ceil_mode=True), (5, 7))
+        return self.head(self.pool(y).flatten(1))
+
+
+class Recurrent(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.conv = nn.Conv1d(2, 3, 3, stride=2, padding=2, dilation=2)
+        self.lstm = nn.LSTM(3, 2, num_layers=2, batch_first=True, bidirectional=True)
+        self.gru, self.plain = nn.GRU(4, 2, num_layers=2), nn.GRU(2, 5, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        steps = self.conv(x).transpose(1, 2)
+        _, state = self.lstm(steps)
+        y, (h, c) = self.lstm(steps, state)
+        y, last = self.gru(y.transpose(0, 1), h[:2] + c[2:])
+        return self.plain(y + last[0])[0][-1]
+
+
+class Scientific(nn.Module):
+    """Each part of each decomposition counts, in a way that depends on none of their signs."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.layer = nn.Linear(4, 4)
+
+    def forward(self, x: Tensor) -> Tensor:
+        a = self.layer(x)
+        gram = torch.einsum("...ij,...kj", a, a) + torch.eye(3)
+        values, vectors = torch.linalg.eigh(gram)
+        parts = [values, vectors.square(), torch.linalg.cholesky(gram), torch.linalg.solve(a[..., 1:], values)]
+        for matrix in (a, a.mT):
+            parts += [part.square() for part in (*torch.linalg.qr(matrix), *torch.linalg.svd(matrix, False))]
+        parts += [torch.stack(torch.linalg.slogdet(a[..., :3]), 1), torch.lgamma(a), a.cumprod(1), a.sort(1)[0]]
+        return sum(part.flatten(1).cumsum(1)[:, -2:].sin() for part in parts)
+
+
 def record(name: str, model: nn.Module, x: Tensor, labels: Tensor) -> dict[str, Tensor]:
     with torch.no_grad():
         for parameter in model.parameters():
@@ -67,6 +114,9 @@ def main() -> None:
     tensors = record("cnn", convolutional(), torch.randn(3, 2, 7, 8), torch.tensor([0, 4, 2]))
     tokens = torch.tensor([[1, 5, 5, 6, 0], [2, 3, 1, 0, 0]])
     tensors |= record("transformer", Transformer(), tokens, torch.randint(7, (10,)))
+    tensors |= record("unet", UNet(), torch.randn(3, 2, 7, 8), torch.tensor([0, 4, 2]))
+    tensors |= record("recurrent", Recurrent(), torch.randn(3, 2, 9), torch.tensor([0, 4, 2]))
+    tensors |= record("scientific", Scientific(), torch.randn(2, 3, 4), torch.tensor([0, 1]))
     made_by = f"tools/make_model_fixtures.py with PyTorch {torch.__version__}"
     save_file(tensors, Path(__file__).parent.parent / "tests/fixtures/models.safetensors", {"made_by": made_by})
 

@@ -40,7 +40,8 @@ TEST_CASE("autocast: levels and lists") {
 TEST_CASE("autocast: every op follows its class, and any can be moved") {
   const std::string denied =
       " exp expm1 log log1p pow square reciprocal rsqrt softplus sum mean var norm cumsum logsumexp softmax log_softmax"
-      " layer_norm rms_norm mse_loss l1_loss cross_entropy binary_cross_entropy_with_logits ";
+      " layer_norm rms_norm mse_loss l1_loss cross_entropy binary_cross_entropy_with_logits"
+      " log2 lgamma prod cumprod log_sigmoid huber_loss kl_div group_norm ";
   const std::vector<std::string_view> known = detail::op_names();
   for (const OpRow& row : op_table()) {
     if (row.gives == Gives::boolean || row.gives == Gives::index) continue;
@@ -55,7 +56,10 @@ TEST_CASE("autocast: every op follows its class, and any can be moved") {
     INFO(row.name);
     CHECK_EQ(result(f16, {}), denied.find(" " + name + " ") != std::string::npos ? f32 : f16);
     CHECK_EQ(result(f32, {}),
-             std::string(" matmul linear conv2d attention ").find(" " + name + " ") != std::string::npos ? f16 : f32);
+             std::string(" matmul linear conv1d conv2d conv_transpose2d attention einsum ").find(" " + name + " ") !=
+                     std::string::npos
+                 ? f16
+                 : f32);
     CHECK_EQ(result(f64, {}), f64);
     if (std::ranges::count(known, name) == 0) continue;
     CHECK_EQ(result(f32, {.allow = {name}}), f16);

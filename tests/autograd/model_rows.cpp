@@ -4,8 +4,6 @@
 
 namespace {
 
-Tensor if_given(const Tensors& x, std::size_t index) { return index < x.size() ? x[index] : Tensor(); }
-
 /// The pixels that the window at place `i` covers in one channel, with `outside` for the padding.
 Values window_at(const Reference& x, Index i, Size2d size, const Conv2dOptions& o, double outside) {
   const int64_t top = i[-2] * o.stride.height - o.padding.height;
@@ -23,6 +21,32 @@ Shape places(Shape shape, Size2d size, const Conv2dOptions& o) {
   shape[-2] = (shape[-2] + 2 * o.padding.height - o.dilation.height * (size.height - 1) - 1) / o.stride.height + 1;
   shape[-1] = (shape[-1] + 2 * o.padding.width - o.dilation.width * (size.width - 1) - 1) / o.stride.width + 1;
   return shape;
+}
+
+/// A pixel of x [.., C, H, W] gives its value, times the weight [C, out / groups, KH, KW], to a window of the result.
+Reference transposed_convolution(const References& x, const ConvTranspose2dOptions& o) {
+  const Shape &in = x[0].shape, &w = x[1].shape;
+  auto length = [&](int axis, int64_t Size2d::*of) {
+    return (in[axis] - 1) * o.stride.*of - 2 * o.padding.*of + o.dilation.*of * (w[axis] - 1) + o.output_padding.*of +
+           1;
+  };
+  const Shape shape =
+      with(with(with(in, -3, w[1] * o.groups), -2, length(-2, &Size2d::height)), -1, length(-1, &Size2d::width));
+  return tabulate(shape, [&](const Index& i) {
+    long double sum = x.size() > 2 ? x[2].data[i[-3]] : 0;
+    for (int64_t tap = 0; tap < w[2] * w[3]; ++tap) {
+      const int64_t down = i[-2] + o.padding.height - tap / w[3] * o.dilation.height;
+      const int64_t across = i[-1] + o.padding.width - tap % w[3] * o.dilation.width;
+      const int64_t row = down / o.stride.height, column = across / o.stride.width, group = w[0] / o.groups;
+      if (down < 0 || across < 0 || down % o.stride.height != 0 || across % o.stride.width != 0 || row >= in[-2] ||
+          column >= in[-1])
+        continue;
+      for (int64_t c = i[-3] / w[1] * group; c < (i[-3] / w[1] + 1) * group; ++c)
+        sum += static_cast<long double>(x[0](with(with(with(i, -3, c), -2, row), -1, column))) *
+               x[1]({c, i[-3] % w[1], tap / w[3], tap % w[3]});
+    }
+    return static_cast<double>(sum);
+  });
 }
 
 OpRow conv_row(const std::string& what, const Conv2dOptions& o, std::vector<Inputs> cases,
@@ -93,14 +117,68 @@ void add_image_rows(std::vector<OpRow>& table) {
       conv_row("depthwise", {.stride = {1, 2}, .padding = 1, .groups = 16},
                {{in({1, 16, 1, 1}), in({16, 1, 1, 2})}, {in({2, 16, 9, 10}), in({16, 1, 3, 3}), in({16})}}));
 
+  const auto of_rows =
+      conv_row("", {.stride = {1, 2}, .padding = {0, 1}, .dilation = {1, 2}, .groups = 2}, {}).reference;
+  table.push_back({"conv1d",
+                   OP(conv1d(x[0], x[1], if_given(x, 2), {.stride = 2, .padding = 1, .dilation = 2, .groups = 2})),
+                   [of_rows](References x) {
+                     for (const int i : {0, 1}) x[i].shape = detail::with_axis(x[i].shape, x[i].shape.size() - 1, 1);
+                     const Reference y = of_rows(x);
+                     return Reference{detail::without_axis(y.shape, y.shape.size() - 2), y.data};
+                   },
+                   {{in({2, 2, 5}), in({2, 1, 2}), in({2})},
+                    {in({4, 3}), in({2, 2, 3})},
+                    {in({0, 2, 3}), in({2, 1, 1})},
+                    {in({3, 4, 301}), in({6, 2, 3}), in({6})}},
+                   Gives::floating,
+                   {BAD(conv1d(ones({2, 3}), ones({1, 3, 1})), "3 channels", "f32[2, 3]"),
+                    BAD(conv1d(ones({2, 3}), ones({1, 2, 4})), "spans 4", "f32[2, 3]"),
+                    BAD(conv1d(image, ones({1, 2, 1})), "[N, C, L]"),
+                    BAD(conv1d(ones({2, 3}), ones({1, 2})), "[out, in / groups, length]")}});
+  auto add_transposed = [&](const std::string& what, const ConvTranspose2dOptions& o, std::vector<Inputs> cases) {
+    table.push_back(
+        {"conv_transpose2d " + what,
+         OP(conv_transpose2d(x[0], x[1], if_given(x, 2), o)),
+         IS(transposed_convolution(x, o)),
+         std::move(cases),
+         Gives::floating,
+         {BAD(conv_transpose2d(image, ones({3, 1, 1, 1})), "3 channels", "f32[1, 2, 3, 3]"),
+          BAD(conv_transpose2d(image, ones({2, 4, 1, 1}), ones({2})), "bias of [4]"),
+          BAD(conv_transpose2d(image, ones({2, 1, 1, 1}), {}, {.output_padding = 1}), "output padding", "is 1"),
+          BAD(conv_transpose2d(image, ones({2, 1, 1, 1}), {}, {.padding = 2}), "leaves nothing")}});
+  };
+  add_transposed("doubling", {.stride = 2, .padding = 1, .output_padding = 1},
+                 {{in({1, 2, 2, 2}), in({2, 1, 3, 3}), in({1})},
+                  {in({2, 1, 3}), in({2, 2, 2, 3})},
+                  {in({0, 2, 2, 2}), in({2, 1, 3, 3}), in({1})},
+                  {in({2, 17, 7, 9}), in({17, 5, 3, 3}), in({5})}});
+  add_transposed("with everything",
+                 {.stride = {1, 3}, .padding = {1, 0}, .output_padding = {1, 2}, .dilation = {2, 1}, .groups = 2},
+                 {{in({1, 2, 2, 2}), in({2, 1, 2, 2}), in({2})}, {in({2, 4, 11, 9}), in({4, 3, 2, 2}), in({6})}});
+
   for (const bool is_max : {true, false}) {
     auto add = [&](const std::string& what, Size2d size, const PoolOptions& options) {
       const auto pool = is_max ? max_pool2d : avg_pool2d;
-      const Conv2dOptions o{options.stride.value_or(size), options.padding};
-      auto fold = [is_max](const Values& v) { return is_max ? std::ranges::max(v) : average(v); };
+      const Conv2dOptions o{options.stride.value_or(size), options.padding, options.dilation};
+      auto pooled = [=](const Reference& x) {
+        Shape shape = places(x.shape, size, o);
+        for (const auto& [axis, of] : {std::pair(-2, &Size2d::height), std::pair(-1, &Size2d::width)}) {
+          const int64_t next = shape[axis] * o.stride.*of - o.padding.*of;  // where one more window would start
+          const int64_t reached = next - o.stride.*of + o.dilation.*of * (size.*of - 1) + 1;
+          if (options.ceil_mode && next < x.shape[axis] && reached < x.shape[axis] + o.padding.*of) ++shape[axis];
+        }
+        const Reference padded{
+            with(with(x.shape, -2, x.shape[-2] + 2 * o.padding.height), -1, x.shape[-1] + 2 * o.padding.width), {}};
+        const Reference counted = tabulate(padded.shape, [](const Index&) { return 1; });
+        return tabulate(shape, [&](const Index& i) {
+          const Values pixels = window_at(x, i, size, o, is_max ? -INFINITY : 0);
+          return is_max ? std::ranges::max(pixels)
+                        : total(pixels) / total(window_at(counted, i, size, {o.stride, 0, o.dilation}, 0));
+        });
+      };
       table.push_back({(is_max ? "max_pool2d " : "avg_pool2d ") + what,
                        OP(pool(x[0], size, options)),
-                       AT(places(x[0].shape, size, o), fold(window_at(x[0], i, size, o, is_max ? -INFINITY : 0))),
+                       IS(pooled(x[0])),
                        each({{1, 2, 4, 5}, {2, 3, 3}, {0, 2, 3, 3}, {3, 7, 5, 4}, {5, 7, 30, 33}}),
                        Gives::floating,
                        {BAD(pool(image, 4, {}), "4 x 4", "does not fit"), BAD(pool(image, 2, {.padding = 2}), "half"),
@@ -108,6 +186,8 @@ void add_image_rows(std::vector<OpRow>& table) {
     };
     add("plain", 2, {});
     add("overlapping", {3, 2}, {.stride = Size2d(2, 1), .padding = 1});
+    add("rounding up", {2, 3}, {.stride = 2, .padding = {0, 1}, .ceil_mode = true});
+    add("dilated", 2, {.stride = Size2d(3, 1), .padding = {1, 0}, .dilation = {2, 2}, .ceil_mode = true});
   }
 }
 

@@ -119,12 +119,14 @@ TEST_CASE("op edges: the other ops on tiny, huge, constant and offset values") {
     if (std::ranges::any_of(detail::map_table, [&](const detail::MapInfo& op) { return is_among(row, {op.name}); }))
       continue;
     // Ops that sum as they go promise nothing once a partial sum overflows.
-    const bool sums =
-        is_among(row, {"sum", "cumsum", "matmul", "linear", "conv2d", "avg_pool2d", "attention", "scatter_add",
-                       "mse_loss", "l1_loss", "binary_cross_entropy_with_logits", "cross_entropy"});
+    const bool sums = is_among(row, {"sum", "cumsum", "matmul", "linear", "conv2d", "conv_transpose2d", "avg_pool2d",
+                                     "adaptive_avg_pool2d", "kl_div", "attention", "scatter_add", "mse_loss", "l1_loss",
+                                     "binary_cross_entropy_with_logits", "cross_entropy"});
     for (const Pattern pattern :
          {Pattern{0, 0}, {0, 1e-25}, {0, 1e-20}, {0, 1e20}, {0, 3e38}, {1234.567, 0}, {1e30, 0}, {1e4, 1e-2}}) {
       if (sums && pattern.offset + pattern.scale > 1e10) continue;
+      // Such matrices are all but singular.
+      if (row.name.starts_with("linalg::") && pattern.offset + pattern.scale > 1) continue;
       if (is_among(row, {"attention"}) && pattern.offset > 0) continue;  // exp magnifies the rounding of large scores
       for (const Inputs& inputs : row.cases) {
         if (detail::product(inputs[0].shape, 0, inputs[0].shape.size()) > 700) continue;

@@ -50,6 +50,8 @@ void add_product_and_loss_rows(std::vector<OpRow>& table);
 void add_model_rows(std::vector<OpRow>& table);
 void add_attention_rows(std::vector<OpRow>& table);
 void add_row_rows(std::vector<OpRow>& table);
+void add_function_rows(std::vector<OpRow>& table);
+void add_linalg_rows(std::vector<OpRow>& table);
 
 // Shorthands for rows. `x` holds the inputs.
 #define OP(...) [=](const Tensors& x) { return __VA_ARGS__; }
@@ -74,5 +76,16 @@ inline Tensor seeded(const std::function<Tensor()>& op) {
   manual_seed(11);
   return op();
 }
+
+/// For a row that is several ops: they run in at least f32, and the result is rounded once. Integers stay as they are.
+inline std::function<Tensor(const Tensors&)> rounded_once(const std::function<Tensor(const Tensors&)>& op) {
+  return [op](Tensors x) {
+    const DType dtype = x[0].dtype();
+    for (Tensor& each : x) each = is_floating(dtype) ? each.to(promote_types(dtype, DType::f32)) : each;
+    return op(x).to(dtype);
+  };
+}
+
+inline Tensor if_given(const Tensors& x, std::size_t index) { return index < x.size() ? x[index] : Tensor(); }
 
 inline Reference reference_of(const Tensor& x) { return {x.shape(), values(x)}; }

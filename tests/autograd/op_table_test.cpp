@@ -17,6 +17,8 @@ const std::vector<OpRow>& op_table() {
     add_model_rows(rows);
     add_attention_rows(rows);
     add_row_rows(rows);
+    add_function_rows(rows);
+    add_linalg_rows(rows);
     // OP_ROWS=linear,soft keeps only the rows whose names start with one of those.
     if (const char* wanted = std::getenv("OP_ROWS")) {
       std::erase_if(rows, [&](const OpRow& row) {

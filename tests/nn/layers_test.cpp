@@ -23,7 +23,62 @@ struct Transformer : nn::Module {
   }
 };
 
+struct UNet : nn::Module {
+  nn::Conv2d down = register_module("down", nn::Conv2d(2, 4, 3, {.padding = 1}));
+  nn::GroupNorm norm = register_module("norm", nn::GroupNorm(2, 4));
+  nn::ConvTranspose2d up = register_module(
+      "up", nn::ConvTranspose2d(4, 2, 3, {.stride = 2, .padding = 1, .output_padding = 1, .groups = 2}));
+  nn::AdaptiveAvgPool2d pool = register_module("pool", nn::AdaptiveAvgPool2d({2, 3}));
+  nn::Linear head = register_module("head", nn::Linear(12, 5));
+
+  Tensor forward(const Tensor& x) override {
+    Tensor y = max_pool2d(norm(down(x)), 2, {.stride = 2, .padding = 1, .dilation = 2, .ceil_mode = true});
+    y = interpolate(up(log_sigmoid(y)), {7, 8}, Interpolation::bilinear) + x;
+    y = interpolate(avg_pool2d(y, 3, {.stride = 2, .ceil_mode = true}), {5, 7});
+    return head(flatten(pool(y), 1));
+  }
+};
+
+struct RecurrentNet : nn::Module {
+  nn::Conv1d conv = register_module("conv", nn::Conv1d(2, 3, 3, {.stride = 2, .padding = 2, .dilation = 2}));
+  nn::LSTM lstm =
+      register_module("lstm", nn::LSTM(3, 2, {.num_layers = 2, .batch_first = true, .bidirectional = true}));
+  nn::GRU gru = register_module("gru", nn::GRU(4, 2, {.num_layers = 2}));
+  nn::Module& plain = register_module("plain", nn::GRU(2, 5, {.bias = false}));
+
+  Tensor forward(const Tensor& x) override {
+    const Tensor steps = transpose(conv(x), 1, 2);
+    const auto [both_ways, state] = lstm(steps, lstm(steps).state);
+    const auto [y, last] = gru(transpose(both_ways, 0, 1), slice(state.h, 0, 0, 2) + slice(state.c, 0, 2));
+    return plain(y + last[0])[-1];
+  }
+};
+
+struct Scientific : nn::Module {
+  nn::Linear layer = register_module("layer", nn::Linear(4, 4));
+
+  Tensor forward(const Tensor& x) override {
+    const Tensor a = layer(x);
+    const Tensor gram = einsum("...ij,...kj", {a, a}) + eye(3, {}, x.device());
+    const auto [eigenvalues, vectors] = linalg::eigh(gram);
+    Tensors parts{eigenvalues, square(vectors), linalg::cholesky(gram), linalg::solve(slice(a, -1, 1), eigenvalues)};
+    for (const Tensor& matrix : {a, transpose(a, 1, 2)}) {
+      const auto [q, r] = linalg::qr(matrix);
+      const auto [u, s, vh] = linalg::svd(matrix);
+      for (const Tensor& part : {q, r, u, s, vh}) parts.push_back(square(part));
+    }
+    const auto [signs, logarithms] = linalg::slogdet(slice(a, -1, 0, 3));
+    parts.insert(parts.end(), {stack({signs, logarithms}, 1), lgamma(a), cumprod(a, 1), sort(a, 1).values});
+    Tensor y = zeros({}, {}, x.device());
+    for (const Tensor& part : parts) y = y + sin(slice(cumsum(flatten(part, 1), 1), 1, -2));
+    return y;
+  }
+};
+
 std::unique_ptr<nn::Module> network(const std::string& name) {
+  if (name == "unet") return std::make_unique<UNet>();
+  if (name == "recurrent") return std::make_unique<RecurrentNet>();
+  if (name == "scientific") return std::make_unique<Scientific>();
   if (name == "transformer") return std::make_unique<Transformer>();
   return std::make_unique<nn::Sequential>(
       nn::Conv2d(2, 4, {3, 2}, {.stride = {1, 2}, .padding = {2, 1}, .dilation = {2, 1}}),
@@ -45,7 +100,7 @@ StateDict fixture(const std::string& prefix) {
 
 TEST_CASE("layers: networks with every layer match PyTorch's loss, gradients and statistics in fp64") {
   for (const Device device : test_devices()) {
-    for (const std::string name : {"cnn", "transformer"}) {
+    for (const std::string name : {"cnn", "transformer", "unet", "recurrent", "scientific"}) {
       INFO(name, " on ", device);
       const StateDict expected = fixture(name + ".");
       const auto model = network(name);
@@ -65,6 +120,54 @@ TEST_CASE("layers: networks with every layer match PyTorch's loss, gradients and
       CHECK_CLOSE(values((*model)(x)), values(expected.at("eval")), 1e-10, 1e-12);
     }
   }
+}
+
+TEST_CASE("layers: the composed ones learn in every mode, with the same bits eager and compiled") {
+  const Warnings quiet;  // a U-Net has few FP8 products
+  for (const std::string& mode : all_modes) {
+    for (const Device device : test_devices(mode)) {
+      for (const std::string name : {"unet", "recurrent", "scientific"}) {
+        if (device.is_cuda() && (name == "scientific" || !mode.ends_with("16-true"))) continue;  // emulation is slow
+        INFO(name, " in ", mode, " on ", device);
+        const StateDict data = fixture(name + ".");
+        const Tensor x = data.at("x").to(DType::f32).to(device), labels = data.at("labels").to(device);
+        auto losses = [&](bool compiles) {
+          const auto model = network(name);
+          model->load_state_dict(fixture(name + ".state."));
+          model->to(device);
+          amp::Precision precision(mode,
+                                   {.scaler = amp::GradScaler({.init_scale = 8, .enabled = mode.starts_with("fp16")})});
+          precision.setup(*model);
+          optim::Adam adam(model->parameters(), {.lr = name == "scientific" ? 1e-3 : 0.02});
+          auto loss = [&](const Tensor& inputs) {
+            return cross_entropy((*model)(inputs), labels, {.label_smoothing = 0.1});
+          };
+          const auto step = precision.compile(adam, loss);
+          Values seen(4);
+          for (double& each : seen) each = (compiles ? step(x) : precision.step(adam, [&] { return loss(x); })).loss();
+          CHECK_EQ(adam.step_count(), 4);
+          return seen;
+        };
+        const Values eager = losses(false);
+        if (name != "scientific" || mode != "fp8-mixed") CHECK_LT(eager.back(), eager.front());
+        CHECK_EQ(losses(true), eager);
+      }
+    }
+  }
+}
+
+TEST_CASE("layers: a recurrent layer takes one sequence, and refuses shapes that do not fit") {
+  const nn::LSTM lstm(3, 4, {.batch_first = true});
+  const Tensor x = randn({2, 5, 3});
+  const auto [output, state] = lstm(x[1]);
+  CHECK_EQ(values(output), values(lstm(x).output[1]));
+  CHECK_EQ(state.c.shape(), Shape{1, 4});
+  CHECK_ERROR(lstm(ones({2, 5, 2})), "LSTM", "[N, T, 3]", "f32[2, 5, 2]");
+  CHECK_ERROR(lstm(x, state), "LSTM", "state of [1, 2, 4]", "f32[1, 4]");
+  CHECK_ERROR(nn::GRU(3, 0), "GRU", "positive");
+  const amp::Autocast scope({.dtype = DType::bf16});
+  CHECK_EQ(lstm(x).output.dtype(), DType::bf16);
+  CHECK_EQ(lstm(x).state.c.dtype(), DType::f32);
 }
 
 TEST_CASE("layers: both networks learn in every mode, and norms stay in f32") {
