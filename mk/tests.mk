@@ -67,7 +67,7 @@ test-package: all | $(DEPS)/eigen.path $(DEPS)/json.path
 test-platforms: | $(DEPS)/eigen.path $(DEPS)/json.path $(DEPS)/doctest.path
 	@MAKE='$(MAKE)' tests/platforms $(BUILD) $(PLATFORMS)
 
-# Formats, files and GPT-2, against the Python libraries that `make peers` installs.
+# Formats, files and pretrained models, against the Python libraries that `make peers` installs.
 $(BUILD)/obj/tests/peers/%.o $(BUILD)/obj/tests/fuzz/%.o $(BUILD)/obj/tests/dist/ranks.o: EXTRA = -Isrc
 $(BUILD)/copy: $(BUILD)/obj/tests/peers/copy.o $(LIBRARY)
 	$(link)
@@ -75,10 +75,11 @@ $(BUILD)/copy: $(BUILD)/obj/tests/peers/copy.o $(LIBRARY)
 $(BUILD)/round: $(BUILD)/obj/tests/peers/round.o $(LIBRARY)
 	$(link)
 
-test-peers: $(BUILD)/copy $(BUILD)/round $(BUILD)/samples/gpt
+test-peers: $(BUILD)/copy $(BUILD)/round $(BUILD)/samples/gpt $(BUILD)/samples/llama
 	$(PEERS)/mkl/bin/python tests/peers/formats.py $(BUILD)/round
 	$(PEERS)/mkl/bin/python tests/peers/exchange.py $(BUILD)/copy
 	$(PEERS)/mkl/bin/python tests/peers/gpt2.py $(BUILD)/samples/gpt
+	$(PEERS)/mkl/bin/python tests/peers/llama.py $(BUILD)/samples/llama
 
 # libFuzzer comes with clang. The file under test is rewritten for every input, so it is best kept in memory.
 FUZZ_SECONDS ?= 600

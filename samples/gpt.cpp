@@ -103,7 +103,7 @@ static Arguments completed(Arguments args) {
     throw support::UsageError("--resume needs a file, or --checkpoint");
   if (args.is_set("gpt2")) {
     if (!args.is_set("tokens"))
-      throw support::UsageError("--gpt2 needs --tokens FILE, which tools/gpt2_tokens.py makes from a text");
+      throw support::UsageError("--gpt2 needs --tokens FILE, which tools/tokens.py makes from a text");
     for (const auto& [name, value] :
          {std::pair("steps", "40"), {"batch", "4"}, {"lr", "3e-5"}, {"log-every", "1"}, {"generate", "40"}}) {
       args.set_default(name, value);

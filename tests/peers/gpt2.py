@@ -44,7 +44,7 @@ def fine_tune(model, ids):
 
 def main(folder):
     tokens, prompt, logits = (folder / name for name in ("tokens.npy", "prompt.npy", "logits.npy"))
-    encode = [sys.executable, ROOT / "tools/gpt2_tokens.py", "encode", ROOT / "docs/precision.md", tokens]
+    encode = [sys.executable, ROOT / "tools/tokens.py", "encode", ROOT / "docs/precision.md", tokens]
     subprocess.run(encode, check=True)
     ids = torch.from_numpy(np.load(tokens)).long()
     np.save(prompt, ids[:200].numpy())
