@@ -14,6 +14,7 @@
 #include "gpu/workloads.h"
 #include "growth.h"
 #include "peak.h"
+#include "research.h"
 
 using namespace mantissa;
 
@@ -190,6 +191,10 @@ auto real_model(const std::string& name) {
   };
 }
 
+auto from_research(Step (*make)(const research::Setting&)) {
+  return [make](const Setting& s) { return make({s.mode, s.sizes, s.device, s.compiled}); };
+}
+
 struct Workload {
   std::function<Step(const Setting&)> make;
   Sizes sizes;
@@ -200,6 +205,9 @@ int run(const std::vector<std::string>& args) {
       {"gpt2", {real_model("gpt2"), {{"batch", 2}, {"context", 256}, {"layers", 4}}}},
       {"resnet18", {real_model("resnet18"), {{"batch", 8}}}},
       {"pinn", {real_model("pinn"), {{"batch", 2048}}}},
+      {"decode", {from_research(research::decode), {{"context", 64}, {"layers", 30}}}},
+      {"gp", {from_research(research::gaussian_process), {{"n", 512}}}},
+      {"upconv", {from_research(research::transposed_convolution), {{"batch", 16}, {"channels", 64}, {"side", 16}}}},
       {"gemm", {gemm, {{"n", 1024}}}},
       {"scalar", {scalar, {{"length", 1000}}}},
       {"fusion", {fusion, {{"n", 1024}, {"depth", 256}}}},
@@ -274,7 +282,8 @@ int main(int argc, char** argv) {
     std::fprintf(stderr, "bench: %s\n", error.what());
   } catch (const std::exception&) {
     std::fputs(
-        "usage: bench peak|gemm|scalar|fusion|churn|tiny|mlp|cnn|gpt|gpt2|resnet18|pinn MODE [--step eager|compiled] "
+        "usage: bench peak|gemm|scalar|fusion|churn|tiny|mlp|cnn|gpt|gpt2|resnet18|pinn|decode|gp|upconv MODE [--step "
+        "eager|compiled] "
         "[--size NAME=N]... "
         "[--device D] "
         "[--threads N] [--seconds S] [--profile STEPS] [--watch EVERY]\nor in place of the first word:",

@@ -16,6 +16,7 @@ from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+import research
 from chart import speed_chart
 from contest import ENVIRONMENT, Contestant, once
 from peers import REAL_SIZES, SIZES
@@ -39,6 +40,9 @@ REPETITIONS = {
 ROWS = [
     *(f"{model} {precision}" for model in ("gpt2", "resnet18") for precision in ("fp32", "bf16")),
     "pinn fp64",
+    "decode bf16",
+    "gp fp64",
+    "upconv fp32",
     *(f"gemm {precision}" for precision in ("fp64", "fp32", "bf16", "fp16")),
     *(f"mlp {precision}" for precision in ("fp32", "bf16", "fp16")),
     *(f"cnn {precision}" for precision in ("fp32", "bf16")),
@@ -176,6 +180,8 @@ class Benchmark:
             can_run = precision != "fp8" and workload != "scalar" and (workload != "gemm" or peer != "torch-compile")
             # torch.compile cannot differentiate twice.
             can_run &= not (workload in REAL_SIZES and peer == "jax") and (workload, peer) != ("pinn", "torch-compile")
+            can_run &= workload not in research.SIZES or peer == "torch"
+            can_run &= workload != "decode" or label != "PyTorch OpenBLAS"  # which comes without transformers
             if can_run and (peer == "torch" or not eager):
                 commands[label] = [python, str(HERE / "peers.py"), peer, workload, precision, *flags, *self.common]
         if self.has_libtorch and workload in ("tiny", "scalar"):

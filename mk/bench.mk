@@ -5,7 +5,7 @@
 PEERS ?= build/peers
 BENCH_UNIT := $(call units,$(wildcard bench/*.cpp))
 WORKLOADS := bench/gpu/workloads.cpp bench/gpu/ops.cpp
-$(BUILD)/bench: $(call objects,$(BENCH_UNIT) bench/gpu/workloads.cpp) $(LIBRARY)
+$(BUILD)/bench: $(call objects,$(BENCH_UNIT) bench/gpu/workloads.cpp) $(SUPPORT) $(LIBRARY)
 	$(link)
 
 bench: all $(BUILD)/bench

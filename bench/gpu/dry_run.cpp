@@ -49,6 +49,7 @@ std::vector<Region> operands_of(const Call& group) {
     // Of a table, only the rows that the index names are touched.
     const Array* items = call->as<kind::Gather>()       ? call->out[kind::Gather::items]
                          : call->as<kind::ScatterAdd>() ? call->in[kind::ScatterAdd::items]
+                         : call->as<kind::Scatter>()    ? call->in[kind::Scatter::items]
                                                         : nullptr;
     auto add = [&](const Array* array, std::string_view role) {
       if (!array || !array->storage()->data) return;  // a value that a fused group keeps in registers

@@ -33,6 +33,9 @@ using Op = std::function<Tensor(const Arguments&)>;
 #define REDUCTION(name) OP(name, name(x[0], x.axes()))
 #define ALONG(name) OP(name, name(x[0], x.whole(0)))
 
+/// A matrix whose diagonal outweighs the rest.
+Tensor dominant(const Tensor& x) { return x + x.size(-1) * eye(x.size(-1), x.dtype()); }
+
 std::map<std::string, Op> all_ops() {
   // clang-format off
   return {
@@ -75,6 +78,28 @@ std::map<std::string, Op> all_ops() {
     OP(batch_norm, batch_norm(x[0], {}, {}, x[1], x[2], {.training = true})),
     OP(dropout, dropout(x[0], 0.1)),
     OP(attention, attention(x[0], x[1], x[2], {.causal = true})),
+    UNARY(log2), UNARY(lgamma), UNARY(log_sigmoid), UNARY(diagonal), BINARY(huber_loss), BINARY(kl_div), REDUCTION(prod),
+    ALONG(cumprod), ALONG(flip), ALONG(argsort),
+    OP(sort, sort(x[0], x.whole(0)).values),
+    OP(roll, roll(x[0], 100, x.whole(0))),
+    OP(einsum, einsum("bij,bjk->bik", x.tensors)),
+    OP(conv1d, conv1d(x[0], x[1], x[2])),
+    OP(conv_transpose2d, conv_transpose2d(x[0], x[1], x[2], {.stride = 2, .padding = 1})),
+    OP(group_norm, group_norm(x[0], 8, x[1], x[2])),
+    OP(interpolate, interpolate(x[0], 112, x.whole(0) ? Interpolation::bilinear : Interpolation::nearest)),
+    OP(adaptive_avg_pool2d, adaptive_avg_pool2d(x[0], x.whole(0))),
+    OP(rotary, rotary(x[0], arange(x[0].size(-2)))),
+    OP(jacobian, jacobian([](const Tensor& t) { return softmax(t, 0); }, x[0])),
+    OP(hessian, hessian([](const Tensor& t) { return logsumexp(t); }, x[0])),
+    OP(jvp, jvp([](const Tensor& t) { return softmax(t, 0); }, x[0], x[1]).tangent),
+    OP(cholesky, linalg::cholesky(dominant(x[0]))),
+    OP(solve, linalg::solve(dominant(x[0]), x[1])),
+    OP(solve_triangular, linalg::solve_triangular(dominant(x[0]), x[1])),
+    OP(inv, linalg::inv(dominant(x[0]))),
+    OP(slogdet, linalg::slogdet(x[0]).logabsdet),
+    OP(eigh, linalg::eigh(x[0]).eigenvectors),
+    OP(qr, linalg::qr(x[0]).q),
+    OP(svd, linalg::svd(x[0]).u),
     OP(rand, rand(x[0].shape(), x[0].dtype())),
     OP(randn, randn(x[0].shape(), x[0].dtype())),
     OP(randint, randint(0, 1000, x[0].shape())),

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from rows import ROWS
+from torch.autograd import functional as derivatives
 from torch.nn import functional
 
 MOST_SLOWDOWN = 1.3
@@ -53,10 +54,40 @@ OPS: dict[str, Callable[..., Any]] = {
     "batch_norm": lambda x, w, b: functional.batch_norm(x, None, None, w, b, True),
     "dropout": lambda x: functional.dropout(x, 0.1),
     "attention": lambda q, k, v: functional.scaled_dot_product_attention(q, k, v, is_causal=True),
+    "log_sigmoid": functional.logsigmoid,
+    "flip": lambda x, axis: x.flip(axis),
+    "sort": lambda x, axis: x.sort(axis).values,
+    "roll": lambda x, axis: x.roll(100, axis),
+    "einsum": lambda a, b: torch.einsum("bij,bjk->bik", a, b),
+    "conv_transpose2d": lambda x, w, b: functional.conv_transpose2d(x, w, b, 2, 1),
+    "group_norm": lambda x, w, b: functional.group_norm(x, 8, w, b),
+    "interpolate": lambda x, blends: functional.interpolate(x, 112, mode="bilinear" if blends else "nearest"),
+    "rotary": lambda x: rotary(x, torch.arange(x.size(-2))[:, None] * 1e4 ** -torch.arange(0, 1, 2 / x.size(-1))),
+    "jacobian": lambda x: derivatives.jacobian(lambda t: t.softmax(0), x, create_graph=x.requires_grad),
+    "hessian": lambda x: derivatives.hessian(lambda t: t.logsumexp(0), x, create_graph=x.requires_grad),
+    "jvp": lambda x, v: derivatives.jvp(lambda t: t.softmax(0), x, v, create_graph=x.requires_grad)[1],
+    "cholesky": lambda x: torch.linalg.cholesky(dominant(x)),
+    "solve": lambda a, b: torch.linalg.solve(dominant(a), b),
+    "solve_triangular": lambda a, b: torch.linalg.solve_triangular(dominant(a), b, upper=False),
+    "inv": lambda x: torch.linalg.inv(dominant(x)),
+    "slogdet": lambda x: torch.linalg.slogdet(x)[1],
+    "eigh": lambda x: torch.linalg.eigh(x)[1],
+    "qr": lambda x: torch.linalg.qr(x)[0],
+    "svd": lambda x: torch.linalg.svd(x, full_matrices=False)[0],
     "rand": torch.rand_like,
     "randn": torch.randn_like,
     "randint": lambda x: torch.randint(1000, x.shape),
 }
+
+
+def dominant(x: Any) -> Any:
+    return x + x.size(-1) * torch.eye(x.size(-1), dtype=x.dtype)
+
+
+def rotary(x: Any, angles: Any) -> Any:
+    a, b = x.chunk(2, -1)
+    cosines, sines = angles.cos(), angles.sin()
+    return torch.cat([a * cosines - b * sines, a * sines + b * cosines], -1)
 
 
 def argument_of(word: str) -> Any:
