@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "../tensor/backend.h"
+#include "../tensor/message.h"
 
 namespace mantissa::detail::cuda {
 
