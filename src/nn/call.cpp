@@ -20,8 +20,19 @@ void check_owners(const ModuleState& module, const Policy* policy) {
   }
 }
 
+/// An owner that runs the old module, and never the new one, still has a member that is a handle to the old.
+void check_replacement(const ModuleState& module) {
+  const std::shared_ptr<ModuleState> fresh = module.replacement.lock();
+  const std::shared_ptr<const Label> owner = fresh ? fresh->owner.lock() : nullptr;
+  if (!owner || fresh->was_entered || fresh->wrapped.lock().get() == &module) return;
+  if (!static_cast<const ModuleState&>(*owner).was_entered || fresh->has_warned.exchange(true)) return;
+  warn(text("replace_module: \"", fresh->path(), "\" was replaced, but its owner still runs the old module, which is ",
+            "neither trained nor saved. Assign the result to the member: net.head = net.replace_module(...)"));
+}
+
 const Policy* policy_inside(const std::shared_ptr<ModuleState>& state) {
   depend_on(state, state->revision);
+  check_replacement(*state);
   const Policy* outer = thread_state().policy;
   if (!state->was_entered || (outer && outer->keep)) {
     check_owners(*state, outer);
@@ -60,7 +71,8 @@ Tensor nn::Module::operator()(const Tensor& x) const {
 }
 
 Tensor nn::Module::forward(const Tensor& /*x*/) {
-  fail("Module", "this module does not override Tensor forward(const Tensor&)");
+  fail("Module", "the ", type_name(typeid(*this)), state_->path().empty() ? "" : text(" at \"", state_->path(), "\""),
+       " does not override Tensor forward(const Tensor&), which a Sequential or a plain Module calls");
 }
 
 }  // namespace mantissa

@@ -15,7 +15,8 @@ using namespace detail;
 
 namespace {
 
-constinit thread_local bool is_building = false;
+/// While a model is being built, the parameters whose initialisation has been left out.
+constinit thread_local std::vector<std::weak_ptr<TensorState>>* uninitialised = nullptr;
 
 /// A tensor of a module, and the key under which a dict has its value.
 struct Match {
@@ -74,7 +75,7 @@ void take_over(const Tensor& parameter, const Tensor& values) {
 Tensor detail::new_parameter(const char* op, const Shape& shape) {
   const DType dtype = default_dtype();
   const auto bytes = static_cast<std::size_t>(checked_numel(op, shape) * size_of(dtype));
-  if (!is_building || bytes == 0) return zeros(shape).requires_grad_();
+  if (!uninitialised || bytes == 0) return zeros(shape).requires_grad_();
   // The system gives `calloc` its pages only when they are touched, and these usually never are.
   const std::shared_ptr<void> memory(std::calloc(bytes, 1), std::free);
   if (!memory) fail(op, "cannot allocate ", bytes, " bytes for a parameter of ", shape);
@@ -82,16 +83,30 @@ Tensor detail::new_parameter(const char* op, const Shape& shape) {
   return wrap(all.reshaped(shape)).requires_grad_();
 }
 
-bool detail::awaits_values(const Tensor& tensor) { return is_building && array_of(tensor).storage()->is_weight; }
+bool detail::awaits_values(const Tensor& tensor) {
+  if (!uninitialised || !array_of(tensor).storage()->is_weight) return false;
+  uninitialised->push_back(Access::state(tensor));
+  return true;
+}
 
 void detail::build_from(StateDict& state, const std::function<nn::Module&()>& make) {
   const char* op = "from_state_dict";
   refuse_in_recording(op, "building a model", "build it before the call");
+  std::vector<std::weak_ptr<TensorState>> left_out;
   const nn::Module& module = [&]() -> nn::Module& {
-    const Scoped building(is_building, true);
+    const Scoped building(uninitialised, &left_out);
     return make();
   }();
   const Bookkeeping bookkeeping;
+  std::set<const Storage*> registered;
+  ModuleAccess::state(module).for_each_tensor(
+      [&](const std::string&, const Tensor& tensor) { registered.insert(array_of(tensor).storage().get()); });
+  for (const std::weak_ptr<TensorState>& each : left_out) {
+    const std::shared_ptr<TensorState> parameter = each.lock();
+    if (!parameter || registered.contains(parameter->array.storage().get())) continue;
+    fail(op, "a parameter ", parameter->array, " is not registered in the model, so it would get no values: make it ",
+         "before the call, or use load_state_dict");
+  }
   nn::LoadReport report;
   for (const auto& [tensor, key] : match_keys(op, ModuleAccess::state(module), state, true, report)) {
     const Tensor& values = state.at(key);
@@ -99,7 +114,7 @@ void detail::build_from(StateDict& state, const std::function<nn::Module&()>& ma
     const bool is_plain = array_of(tensor).storage()->is_weight && array_of(tensor).storage().use_count() == 1 &&
                           !weight_state(tensor).remainder.defined();
     const bool can_train = is_floating(values.dtype()) && size_of(values.dtype()) >= 2;
-    is_plain&& can_train ? take_over(tensor, values) : load_values(tensor, values);
+    (is_plain && can_train ? take_over : load_values)(tensor, values);
   }
 }
 

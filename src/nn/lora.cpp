@@ -41,6 +41,7 @@ LoRA::LoRA(const Linear& base, const LoRAOptions& options)
       up_(register_module("lora_B", factor_beside(base.weight(), options.rank, base.weight().size(0)))) {
   init::zeros_(up_.weight());
   base_.requires_grad_(false);
+  train(base.is_training());
   ModuleAccess::state(*this).wrapped = ModuleAccess::shared(base_);
 }
 
@@ -54,6 +55,16 @@ Tensor LoRA::forward(const Tensor& x) {
 }
 
 Linear LoRA::merge() const {
+  std::shared_ptr<const Label> model = ModuleAccess::shared(*this);
+  while (const auto owner = model->owner.lock()) model = owner;
+  const_cast<ModuleState&>(static_cast<const ModuleState&>(*model))
+      .visit([&](const std::string& prefix, ModuleState& each) {
+        for (const auto& [name, tensor] : each.parameters) {
+          if (&each == &ModuleAccess::state(base_) || &state_of(tensor) != &state_of(base_.weight())) continue;
+          fail("LoRA::merge", "the base's weight is tied to \"", prefix, name,
+               "\", which would change too: keep the adapter");
+        }
+      });
   const Bookkeeping bookkeeping;
   const DType wide = compute_type(base_.weight().dtype());
   const Tensor update = matmul(up_.weight().to(wide), down_.weight().to(wide));

@@ -173,6 +173,7 @@ Module& Module::adopt(const std::string& name, std::shared_ptr<Module> module, b
   if (replaces) {
     old = std::exchange(state_->children[state_->child_places.at(name)].second, module);
     ++old->state_->revision;
+    old->state_->replacement = module->state_;
     if (old->state_->as_child.lock() == old) old->state_->as_child.reset();
     if (old->state_->owner.lock() == state_) old->state_->owner.reset();
     state_->registered.try_emplace(name, old);
@@ -192,6 +193,7 @@ Module& Module::adopt(const std::string& name, std::shared_ptr<Module> module, b
     state_->child_places.emplace(name, state_->children.size() - 1);
   }
   module->state_->as_child = module;
+  module->state_->replacement.reset();
   if (module->state_->owner.expired()) static_cast<Label&>(*module->state_) = {name, state_};
   return *module;
 }

@@ -25,6 +25,7 @@ struct ModuleState : Label {
   bool is_list = false;        // it is a Sequential, which has no ops of its own
   // A LoRA, and the layer that it has taken the place of. Handles to that layer then run the LoRA.
   std::weak_ptr<ModuleState> wrapped, wrapper;
+  std::weak_ptr<ModuleState> replacement;                     // what `replace_module` has put in its place
   std::atomic<bool> was_entered = false, has_warned = false;  // since it was made or pinned
 
   /// Such as "blocks.0", from the outermost owner.

@@ -207,3 +207,28 @@ TEST_CASE("fine-tuning: a compiled function casts a frozen weight once, and agai
   layer.weight() *= 2;
   CHECK_EQ(values(function(x)), values(layer(x)));
 }
+
+TEST_CASE("fine-tuning: what would silently be the wrong model is reported") {
+  struct Tied : nn::Module {
+    nn::Embedding tokens = register_module("tokens", nn::Embedding(5, 3));
+    nn::Linear head = register_module("head", nn::Linear(tokens.weight()));
+    Tensor forward(const Tensor& ids) override { return head(tokens(ids)); }
+  } net;
+  net.eval();
+  const Warnings warnings;
+  const nn::LoRA adapter = net.replace_module("head", nn::LoRA(net.head));
+  CHECK_FALSE(adapter.is_training());
+  CHECK_ERROR(adapter.merge(), "tied", "\"tokens.weight\"");
+  net(arange(2));
+  CHECK(warnings.seen.empty());
+
+  net.replace_module("tokens", nn::Embedding(5, 3));  // and not assigned to the member
+  for (int i = 0; i < 2; ++i) net(arange(2));
+  REQUIRE_EQ(warnings.seen.size(), 1);
+  CHECK_NE(warnings.seen[0].find("\"tokens\" was replaced"), std::string::npos);
+
+  struct WithTarget : nn::Module {
+    nn::Linear target{4, 2};
+  };
+  CHECK_ERROR(nn::from_state_dict({}, [] { return WithTarget(); }), "f32[2, 4]", "not registered");
+}
