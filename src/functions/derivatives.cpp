@@ -3,6 +3,7 @@
 
 #include "../autograd/ops/common.h"
 #include "../autograd/ops/creation.h"
+#include "../tensor/kernels.h"
 #include "functions.h"
 
 namespace mantissa {
@@ -19,7 +20,6 @@ class Evaluated {
  public:
   Evaluated(const char* op, const OfTensor& f, const Tensor& x) {
     require_floating(op, x);
-    if (!f) fail(op, "got no function");
     // The function gets a tensor of its own, so that a use of `x` itself in there is a constant.
     const bool follows_x = caller_.previous() && x.requires_grad();
     point = follows_x ? clone(x) : clone(x.detach()).requires_grad_();
@@ -53,6 +53,19 @@ class Evaluated {
   WithGrad caller_;
 };
 
+/// The user's own function, which says so if its result has lost its history. A derivative of it may well be constant.
+OfTensor checking_history(const char* op, const OfTensor& f) {
+  if (!f) fail(op, "got no function");
+  return [op, &f](const Tensor& x) {
+    Tensor y = f(x);
+    if (y.defined() && is_floating(y.dtype()) && !y.requires_grad()) {
+      warn(text(op, ": the function's result has no history, so its derivative is taken for 0. If it is no constant, ",
+                "look for NoGrad, detach or a compiled function in it"));
+    }
+    return y;
+  };
+}
+
 Tensor jacobian_of(const char* op, const OfTensor& f, const Tensor& x) {
   const Evaluated at(op, f, x);
   const WithPolicy no_casts(nullptr);
@@ -69,11 +82,13 @@ Tensor jacobian_of(const char* op, const OfTensor& f, const Tensor& x) {
 
 }  // namespace
 
-Tensor jacobian(const OfTensor& f, const Tensor& x) { return jacobian_of("jacobian", f, x); }
+Tensor jacobian(const OfTensor& f, const Tensor& x) {
+  return jacobian_of("jacobian", checking_history("jacobian", f), x);
+}
 
 Tensor hessian(const OfTensor& f, const Tensor& x) {
   auto gradient = [&](const Tensor& point) {
-    const Evaluated at("hessian", f, point);
+    const Evaluated at("hessian", checking_history("hessian", f), point);
     if (at.value.numel() != 1) fail("hessian", "the function must return one value, but returned ", array_of(at.value));
     return at.pulled_back(ones_like(at.value), true);
   };
@@ -87,14 +102,18 @@ Jvp jvp(const OfTensor& f, const Tensor& x, const Tensor& tangent) {
     fail("jvp", "the tangent ", array_of(tangent), " must have the shape of ", array_of(x));
   require_same_device("jvp", array_of(x), array_of(tangent));
   const bool follows_tangent = is_grad_enabled() && tangent.requires_grad();
-  const Evaluated at("jvp", f, x);
-  const Tensor seed = zeros_like(at.value).requires_grad_();
+  const Evaluated at("jvp", checking_history("jvp", f), x);
+  const Tensor seed = ones_like(at.value).requires_grad_();
   const Tensor transposed = at.pulled_back(seed, true);
   const GradOptions options{.seed = tangent.to(transposed.dtype()),
                             .retain_graph = true,
                             .create_graph = at.keeps_history || follows_tangent,
                             .allow_unused = true};
   const Tensor pushed = transposed.requires_grad() ? grad(transposed, {seed}, options)[0] : Tensor();
+  if (!pushed.defined()) {
+    require("jvp", array_of(all(transposed == 0)),
+            "a backward of the function is not differentiable: write that of a Function with ops");
+  }
   return {at.keeps_history ? at.value : at.value.detach(), pushed.defined() ? pushed : zeros_like(at.value)};
 }
 

@@ -36,6 +36,8 @@ Tensor rotary(Tensor x, const Tensor& positions, const RotaryOptions& options) {
   const Array& places = array_of(positions, name);
   if (!broadcasts_to(places.shape(), leading(in.shape(), in.rank() - 1)))
     fail(name, "the positions ", places, " do not broadcast to all but the last axis of ", in);
+  if (places.rank() > 1 && places.rank() + 1 < in.rank())
+    fail(name, "the positions ", places, " could be for the batch or for the heads of ", in, ": unsqueeze them");
   if (is_floating(places.dtype()) && size_of(places.dtype()) < 4)
     fail(name, "the positions ", places, " have too few digits to tell neighbours apart: make them with DType::i64");
   require_same_device(name, in, places);

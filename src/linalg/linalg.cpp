@@ -73,8 +73,13 @@ Tensor lower_of_product(const Tensor& l, const Tensor& g) {
   return concat(bands, -2);
 }
 Tensor minus_transpose(const Tensor& x) { return x - transposed(x); }
-/// a / b, where 0 / 0 is 0. So equal eigenvalues do no harm to a loss that does not depend on their vectors.
-Tensor ratio(const Tensor& a, const Tensor& b) { return a / where(a == 0 && b == 0, 1.0, b); }
+/// A row that tells which vectors, among the columns, the loss does not depend on.
+Tensor is_unused(const Tensor& gradient) { return all(gradient == 0, -2, true); }
+/// How much each pair of vectors turns. Where their values are equal, that is not finite, unless neither is in use.
+Tensor over_gaps(const Tensor& turn, const Tensor& gaps, const Tensor& unused) {
+  const Tensor is_harmless = (unused && transposed(unused)) || identity_like(gaps) > 0;
+  return turn / where(is_harmless && gaps == 0, 1.0, gaps);
+}
 /// Element (i, j) is values[j] - values[i], for a row of values.
 Tensor gaps_between(const Tensor& values) { return values - transposed(values); }
 
@@ -193,7 +198,8 @@ Eigh eigh(Tensor a) {
   const int64_t n = a.size(-1);
   const Tensor both = decomposed(op, factorize::eigh, a, [=](const Tensor& result, const Tensor& g) {
     const Tensor v = rows_of(result, 0, n), turn = minus_transpose(matmul(transposed(v), rows_of(g, 0, n)));
-    const Tensor inner = identity_like(v) * rows_of(g, n, 1) + ratio(turn, 2 * gaps_between(rows_of(result, n, 1)));
+    const Tensor inner = identity_like(v) * rows_of(g, n, 1) +
+                         over_gaps(turn, 2 * gaps_between(rows_of(result, n, 1)), is_unused(rows_of(g, 0, n)));
     return matmul(matmul(v, inner), transposed(v));
   });
   return {clone(select(both, -2, n)), clone(rows_of(both, 0, n))};
@@ -219,11 +225,15 @@ Svd svd(Tensor a) {
     const Tensor du = rows_of(g, 0, m), dv = rows_of(g, m, n);
     const Tensor within_u = matmul(transposed(u), du), within_v = matmul(transposed(v), dv);
     const Tensor turn = minus_transpose(within_u) * s + transposed(s) * minus_transpose(within_v);
-    const Tensor inner = identity_like(s) * rows_of(g, m + n, 1) + ratio(turn, gaps_between(s) * (s + transposed(s)));
+    const Tensor inner = identity_like(s) * rows_of(g, m + n, 1) +
+                         over_gaps(turn, gaps_between(s) * (s + transposed(s)), is_unused(rows_of(g, 0, m + n)));
     Tensor left = matmul(u, inner);
-    if (m > n) left = left + ratio(du - matmul(u, within_u), s);
+    auto over_values = [&](const Tensor& out_of_span) {
+      return out_of_span / where(is_unused(out_of_span) && s == 0, 1.0, s);
+    };
+    if (m > n) left = left + over_values(du - matmul(u, within_u));
     const Tensor da = matmul(left, transposed(v));
-    return m >= n ? da : da + matmul(u, transposed(ratio(dv - matmul(v, within_v), s)));
+    return m >= n ? da : da + matmul(u, transposed(over_values(dv - matmul(v, within_v))));
   });
   return {clone(rows_of(all, 0, m)), clone(select(all, -2, m + n)), clone(transposed(rows_of(all, m, n)))};
 }

@@ -187,3 +187,23 @@ TEST_CASE("decoding: fewer causal queries than keys warn once, unless they are a
   REQUIRE_EQ(warnings.seen.size(), 1);
   CHECK_NE(warnings.seen[0].find("Align::end"), std::string::npos);
 }
+
+TEST_CASE("functions: a derivative that cannot be had is never just zero") {
+  const Tensor x = tensor({1, 2}), flip_two = tensor({0, 1, 1, 0}, {2, 2});
+  const Warnings warnings;
+  jacobian([](const Tensor& v) { return square(v.detach()); }, x);
+  CHECK_EQ(values(hessian([](const Tensor& v) { return sum(v); }, x)), Values(4, 0));
+  CHECK_EQ(warnings.seen.size(), 1);
+  const Function opaque{.name = "opaque",
+                        .forward = [](FunctionContext&, const Tensors& in) { return 2 * in[0]; },
+                        .backward = [](const FunctionContext&, const Tensor& g) { return Tensors{2 * g.detach()}; }};
+  CHECK_ERROR(jvp([&](const Tensor& v) { return opaque({v}); }, x, x), "jvp", "not differentiable");
+
+  // At equal eigenvalues, the second derivative is 4, which these formulas cannot find.
+  auto of_eigh = [&](const Tensor& t) { return sum(square(linalg::eigh(eye(2) + t * flip_two).eigenvalues)); };
+  auto of_svd = [&](const Tensor& t) { return sum(square(linalg::svd(eye(2) + t * flip_two).s)); };
+  CHECK_FALSE(std::isfinite(hessian(of_eigh, zeros({})).item()));
+  CHECK_FALSE(std::isfinite(hessian(of_svd, zeros({})).item()));
+  CHECK_CLOSE(values(hessian(of_eigh, full({}, 0.25))), {4}, 1e-5);
+  CHECK_ERROR(rotary(ones({2, 2, 3, 4}), zeros({2, 3}, DType::i64)), "i64[2, 3]", "batch or for the heads");
+}
