@@ -30,6 +30,8 @@ static void load_adapters(nn::Module& model, const StateDict& adapters, const st
   const StateDict saved = io::load(path);
   for (const auto& [key, parameter] : adapters) {
     if (!saved.contains(key)) throw std::runtime_error(path + " is no adapter for this model: it lacks " + key);
+    if (key.ends_with("lora_A.weight") && saved.at(key).dim() == 2 && saved.at(key).size(0) != parameter.size(0))
+      throw support::UsageError(path + " needs --rank " + std::to_string(saved.at(key).size(0)));
   }
   const nn::LoadReport report = model.load_state_dict(saved, {.strict = false});
   if (!report.unexpected_keys.empty())
@@ -69,7 +71,9 @@ static std::vector<int64_t> generate(const support::Llama& model, const amp::Pre
   const auto cache = model.new_cache(1, prompt.numel() + count, precision.compute_dtype());
   auto next_after = [&](const Tensor& tokens, const Tensor& positions) {
     const Tensor logits = model(unsqueeze(tokens, 0), positions, cache)[0].to(DType::f64);
-    return temperature > 0 ? multinomial(softmax(logits / temperature, 0), 1) : argmax(logits, 0, true);
+    const Tensor is_finite = all(isfinite(logits)), safe = where(is_finite, logits, 0.0);
+    return where(is_finite, temperature > 0 ? multinomial(softmax(safe / temperature, 0), 1) : argmax(safe, 0, true),
+                 -1);
   };
   const auto decode = compile(next_after);
   std::vector<int64_t> ids = prompt.to_vector<int64_t>();
@@ -78,6 +82,8 @@ static std::vector<int64_t> generate(const support::Llama& model, const amp::Pre
     token = made == 0 ? next_after(prompt, arange(prompt.numel(), {}, prompt.device()))
                       : decode(token, arange(std::ssize(ids) - 1, std::ssize(ids), DType::i64, prompt.device()));
     ids.push_back(token.to_vector<int64_t>()[0]);
+    if (ids.back() < 0)
+      throw std::runtime_error("the logits are not finite: the weights are broken, or overflow in " + precision.name());
     if (std::ranges::count(model.sizes().end_tokens, ids.back()) > 0) break;
   }
   return ids;
@@ -87,7 +93,8 @@ static void run(const Arguments& args) {
   if (!args.is_set("model")) throw support::UsageError("--model FOLDER is needed; --help says how to get one");
   if (!args.is_set("prompt") && !args.is_set("tokens"))
     throw support::UsageError("pass --prompt to generate, --tokens to fine-tune, or both");
-  if (args.is_set("save") && !args.is_set("tokens")) throw support::UsageError("--save needs --tokens");
+  if ((args.is_set("save") || args.is_set("report")) && !args.is_set("tokens"))
+    throw support::UsageError("--save and --report need --tokens");
   if ((args.is_set("output") || args.is_set("logits")) && !args.is_set("prompt"))
     throw support::UsageError("--output and --logits need --prompt");
   support::check_outputs(args, {"save", "output", "logits", "report"}, {"prompt", "tokens", "adapter"});

@@ -75,7 +75,11 @@ struct LlamaBlock : nn::Callable<LlamaBlock> {
 /// Throws std::runtime_error for what this file's model would compute differently from the config's.
 LlamaSizes sizes_from(const nlohmann::json& config) {
   auto optional = [](const nlohmann::json& object, const char* key, auto otherwise) {
-    return object.contains(key) && !object[key].is_null() ? object[key].get<decltype(otherwise)>() : otherwise;
+    try {
+      return object.contains(key) && !object[key].is_null() ? object[key].get<decltype(otherwise)>() : otherwise;
+    } catch (const nlohmann::json::type_error&) {
+      throw std::runtime_error(std::string(key) + " cannot be " + object[key].dump());
+    }
   };
   auto size = [&](const char* key, int64_t otherwise = 0) {
     const int64_t value = optional(config, key, otherwise);
@@ -168,6 +172,17 @@ Llama load_llama(const std::string& folder) {
   StateDict weights = io::load(std::filesystem::exists(whole) || !std::filesystem::exists(index) ? whole : index);
   for (int64_t i = 0; i < sizes.layers; ++i)  // older files keep these, which follow from the config
     weights.erase("model.layers." + std::to_string(i) + ".self_attn.rotary_emb.inv_freq");
+  for (const auto& [key, tensor] : weights) {
+    if (!is_floating(tensor.dtype()) || size_of(tensor.dtype()) < 2)
+      throw std::runtime_error(key + " is " + to_string(tensor.dtype()) +
+                               ", but this sample supports no quantised weights");
+  }
+  auto has_layer = [&](int64_t i) {
+    return weights.contains("model.layers." + std::to_string(i) + ".input_layernorm.weight");
+  };
+  if (!has_layer(sizes.layers - 1) || has_layer(sizes.layers))
+    throw std::runtime_error(path + " says " + std::to_string(sizes.layers) +
+                             " layers, but the weights have another number");
   return nn::from_state_dict(std::move(weights), [&] { return Llama(sizes); });
 }
 
