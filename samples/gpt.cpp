@@ -63,6 +63,12 @@ class Throughput {
   support::Stopwatch since_start_, since_warm_;
 };
 
+static optim::Moments moments_named(const std::string& name) {
+  if (name == "f32") return optim::Moments::f32;
+  if (name != "bf16" && name != "block8") throw support::UsageError("--moments is f32, bf16 or block8, not " + name);
+  return name == "bf16" ? optim::Moments::bf16 : optim::Moments::block8;
+}
+
 static Tensor loss_on(const support::Gpt& model, const Tensor& inputs, const Tensor& targets, Reduction reduction) {
   return cross_entropy(flatten(model(inputs), 0, 1), flatten(targets), {.reduction = reduction});
 }
@@ -191,7 +197,9 @@ static void train(const Arguments& given) {
 
   std::vector<Tensor> matrices, vectors;
   for (const Tensor& parameter : model.parameters()) (parameter.dim() == 2 ? matrices : vectors).push_back(parameter);
-  optim::AdamW adam(matrices, {.lr = args.number("lr"), .beta2 = 0.99, .weight_decay = 0.1});
+  optim::AdamW adam(
+      matrices,
+      {.lr = args.number("lr"), .beta2 = 0.99, .weight_decay = 0.1, .moments = moments_named(args.text("moments"))});
   adam.add_group(vectors, {.weight_decay = 0});
   adam.set_schedule(optim::warmup(steps / 20, optim::cosine(std::max<int64_t>(steps - steps / 20, 1), 0.1)));
 
@@ -301,6 +309,7 @@ int main(int argc, char** argv) {
                    {"width", "128", "its width"},
                    {"dropout", "0", "the rate of dropout"},
                    {"lr", "1e-3", "the learning rate, after a warm-up of a twentieth of the steps"},
+                   {"moments", "f32", "how AdamW keeps its moments: f32, bf16 or block8; give it again with --resume"},
                    {"in-order", "", "take the windows one after another, not spread over the text", Takes::nothing},
                    {"log-every", "100", "steps between lines of output"},
                    {"checkpoint", "", "save the run to this file"},

@@ -85,7 +85,7 @@ bool ClosureOptimizer::step_with(const std::function<Evaluation()>& evaluate) {
   std::optional<Evaluation> first = evaluate();
   if (!first->finite) return false;
 
-  Transaction transaction(parameters_, state_);
+  Transaction transaction(*this);
   transaction.widen();
   Objective objective([&, untouched = total_version(parameters_)] {
     const std::optional<Evaluation> known = std::exchange(first, {});

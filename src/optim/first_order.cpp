@@ -1,6 +1,7 @@
 // The settings of SGD, Adam and AdamW, and the state that each keeps. Their arithmetic is in tensor/kinds/update.h.
 #include "checks.h"
 #include "fused_update.h"
+#include "moments.h"
 
 namespace mantissa::detail {
 
@@ -15,6 +16,13 @@ void FusedOptimizer::check_state(std::size_t parameter, const ParameterState& st
     if (names[s]) wanted.set(text("state.", parameter, ".", names[s]), s == 2 ? steps_ : parameters_[parameter]);
   }
   for (const auto& [name, tensor] : state) given.set(text("state.", parameter, ".", name), tensor);
+  if (names[1] && has_block_moments(state))
+    wanted.set(text("state.", parameter, ".", moment_scales_key), wrap(room_for_moment_scales(parameters_[parameter])));
+  for (const auto& [name, tensor] : state) {
+    const bool is_code = name == "exp_avg_sq" && tensor.dtype() == DType::u8;
+    if (is_floating(tensor.dtype()) || is_code) continue;
+    fail("load_state_dict", "state.", parameter, ".", name, " must be floating, but is ", array_of(tensor));
+  }
   require_same_keys("load_state_dict", wanted, given);
 }
 
@@ -57,7 +65,8 @@ FusedRule Adam::rule(const GroupOptions& group) const {
   require_at_least(name, "eps", eps, 0);
   require_at_least(name, "weight_decay", decay, 0);
   return {{decoupled_ ? UpdateOp::adamw : UpdateOp::adam, {.decay = decay, .beta1 = beta1, .beta2 = beta2, .eps = eps}},
-          {"exp_avg", "exp_avg_sq", "step"}};
+          {"exp_avg", "exp_avg_sq", "step"},
+          options_.moments};
 }
 
 }  // namespace mantissa::optim

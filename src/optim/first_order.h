@@ -2,6 +2,18 @@
 
 #include "optimizer.h"
 
+namespace mantissa::optim {
+
+/// How Adam keeps its two moments. The narrow ones are rounded at random, so that a slow decay does not stall. Weights
+/// in f64 always have moments in f64.
+enum class Moments : std::uint8_t {
+  f32,     ///< 8 bytes for each weight
+  bf16,    ///< 4 bytes
+  block8,  ///< 2.03 bytes: one for each moment, and two f32 scales for each 256 weights
+};
+
+}  // namespace mantissa::optim
+
 namespace mantissa::detail {
 
 struct FusedUpdate;
@@ -55,9 +67,10 @@ struct AdamOptions {
   double beta2 = 0.999;
   double eps = 1e-8;
   double weight_decay = 0;  ///< adds this times the weight to the gradient
+  Moments moments = Moments::f32;
 };
 
-/// Adam (Kingma and Ba, 2015). Its moments are at least f32, whatever the weights are.
+/// Adam (Kingma and Ba, 2015). By default its moments are at least f32, whatever the weights are.
 class Adam : public detail::FusedOptimizer {
  public:
   explicit Adam(const std::vector<Tensor>& parameters, const AdamOptions& options = {})
@@ -78,13 +91,15 @@ struct AdamWOptions {
   double beta2 = 0.999;
   double eps = 1e-8;
   double weight_decay = 1e-2;  ///< each step shrinks the weight by lr times this
+  Moments moments = Moments::f32;
 };
 
 /// Adam with decoupled weight decay (Loshchilov and Hutter, 2019).
 class AdamW : public Adam {
  public:
   explicit AdamW(const std::vector<Tensor>& parameters, const AdamWOptions& options = {})
-      : Adam(parameters, {options.lr, options.beta1, options.beta2, options.eps, options.weight_decay}, true) {}
+      : Adam(parameters, {options.lr, options.beta1, options.beta2, options.eps, options.weight_decay, options.moments},
+             true) {}
 };
 
 }  // namespace mantissa::optim

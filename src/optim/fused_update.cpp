@@ -5,6 +5,7 @@
 #include "../tensor/program/recorder.h"
 #include "../tensor/weight_cast.h"
 #include "gradients.h"
+#include "moments.h"
 #include "narrow_weights.h"
 
 namespace mantissa::detail {
@@ -28,9 +29,12 @@ void FusedOptimizer::plan(const Tensor& schedule, const Tensor& apply, const Gra
       update.out.push_back(&parameter.array);
       update.out.push_back(is_narrow(parameters_[p]) ? hold(remainder_for_update(parameters_[p])) : nullptr);
       // Adam's two moments and its count of steps, which are zeros when they are first asked for.
-      for (std::size_t s = 0; s < how.state.size(); ++s) {
-        const bool is_count = s == 2;
-        update.out.push_back(how.state[s] ? &array_of(slot(p, how.state[s], is_count)) : nullptr);
+      const bool is_adam = how.state[1] != nullptr;
+      if (is_adam) fit_moments(state_[p], parameters_[p], how.moments);
+      if (how.state[0]) slot(p, how.state[is_adam ? 2 : 0], is_adam);
+      for (const char* name : {how.state[0], how.state[1], how.state[2], moment_scales_key}) {
+        const auto found = name ? state_[p].find(name) : state_[p].end();
+        update.out.push_back(found != state_[p].end() ? &array_of(found->second) : nullptr);
       }
       // If forward has cast this weight to 16 bits, the update writes that copy too, ready for the next step.
       const Array cast = recorder() || is_narrow(parameters_[p]) ? Array() : writable_cast(parameter.array);

@@ -10,6 +10,7 @@ namespace mantissa::detail {
 struct FusedRule {
   kind::Update update;
   std::array<const char*, 3> state;  // the names of the two moments and of the step count, where it has them
+  optim::Moments moments = optim::Moments::f32;
 };
 
 struct FusedUpdate {

@@ -27,7 +27,7 @@ void OptimizerAccess::step_if(std::span<Optimizer* const> optimizers, Tensor app
     if (auto* fused = dynamic_cast<FusedOptimizer*>(&optimizer)) {  // SGD, Adam or AdamW
       fused->plan(schedules[i], apply, factors, updates);
     } else if (!apply.defined() || apply.item() != 0) {  // a user's optimizer is host code, so the host reads `apply`
-      transactions.emplace_back(std::make_unique<Transaction>(optimizer.parameters_, optimizer.state_))->widen();
+      transactions.emplace_back(std::make_unique<Transaction>(optimizer))->widen();
       optimizer.update();
     }
   }

@@ -10,6 +10,7 @@ namespace mantissa::detail {
 struct GradientFactors;
 struct OptimizerAccess;
 class FusedOptimizer;
+class Transaction;
 
 /// An optimizer's tensors for one parameter, by name.
 using ParameterState = std::map<std::string, Tensor, std::less<>>;
@@ -77,7 +78,7 @@ class Optimizer {
   double current_lr(std::size_t group = 0) const;
 
   /// Copies of the step count, the learning rates, master weights, and each parameter's state, as "state.0.exp_avg".
-  /// One more key, such as "kind.Adam", says whose they are.
+  /// Registered state is as "registered.count". One more key, such as "kind.Adam", says whose they are.
   StateDict state_dict() const;
   /// Restores them all, or on an error none. It refuses the state of another kind of optimizer.
   void load_state_dict(const StateDict& state);
@@ -93,6 +94,11 @@ class Optimizer {
 
   /// A tensor that is kept and saved for `parameter`: of its shape, at least f32, and zero at first.
   Tensor state(const Tensor& parameter, const std::string& name);
+  /// The same with a shape and a dtype of your own, such as a value for each row, or an integer count.
+  Tensor state(const Tensor& parameter, const std::string& name, const Shape& shape, DType dtype);
+  /// Keeps and saves a copy of `initial` for the optimizer as a whole, and returns it. Hold on to that handle from the
+  /// constructor on, and write it in place: `Tensor count = register_state("count", zeros({}, DType::i64));`.
+  Tensor register_state(const std::string& name, const Tensor& initial);
   /// The group that a parameter is in.
   std::size_t group_of(const Tensor& parameter) const;
   /// What `add_group` was given for a group.
@@ -101,7 +107,9 @@ class Optimizer {
  private:
   friend struct detail::OptimizerAccess;
   friend class ClosureOptimizer;
+  friend class Ema;
   friend class detail::FusedOptimizer;
+  friend class detail::Transaction;
   friend class LBFGS;
 
   struct Group {
@@ -128,6 +136,7 @@ class Optimizer {
   std::map<const void*, std::size_t> indices_;
   std::vector<Group> groups_;
   std::vector<State> state_;
+  State registered_;
   Schedule schedule_;
   Tensor steps_;
   std::uint64_t revision_ = 0;  // counts new groups and schedules, which outdate a recorded program

@@ -15,6 +15,9 @@ using namespace detail;
 
 namespace {
 
+/// Marks state with a shape of its own. A load cannot know that shape, so it is checked at the state's next use.
+constexpr std::string_view own_shape = "own.";
+
 /// The name that the optimizer gave itself, or else that of its class. Scopes and template arguments are left out,
 /// because compilers spell them differently.
 std::string kind_of(const Optimizer& optimizer) {
@@ -48,6 +51,25 @@ const Tensor& Optimizer::slot(std::size_t index, std::string_view name, bool sca
 
 Tensor Optimizer::state(const Tensor& parameter, const std::string& name) { return slot(index_of(parameter), name); }
 
+Tensor Optimizer::state(const Tensor& parameter, const std::string& name, const Shape& shape, DType dtype) {
+  State& all = state_[index_of(parameter)];
+  const std::string key = text(own_shape, name);
+  if (!all.contains(key)) all.emplace(key, zeros(shape, dtype, parameter.device()));
+  const Tensor& kept = all.at(key);
+  if (kept.shape() != shape)
+    fail(name_, "the state \"", name, "\" is asked for as ", dtype, shape, ", but was made or loaded as ",
+         array_of(kept));
+  if (kept.dtype() != dtype) require_fits(name_.c_str(), text("the state \"", name, "\""), kept, dtype);
+  convert_in_place(kept, dtype, parameter.device());
+  return kept;
+}
+
+Tensor Optimizer::register_state(const std::string& name, const Tensor& initial) {
+  array_of(initial, "register_state");
+  if (name.empty() || registered_.contains(name)) fail("register_state", "the name \"", name, "\" is empty or taken");
+  return registered_.emplace(name, clone(initial.detach())).first->second;
+}
+
 std::int64_t Optimizer::step_count() const { return static_cast<std::int64_t>(steps_.item()); }
 
 StateDict Optimizer::state_dict() const {
@@ -61,13 +83,16 @@ StateDict Optimizer::state_dict() const {
       result.set(text("master.", p), precise_value(parameter));
     }
   }
+  for (const auto& [name, tensor] : registered_) result.set("registered." + name, clone(tensor));
   result.set("kind." + kind_of(*this), ones({}, DType::f64));
   return result;
 }
 
 void Optimizer::check_state(std::size_t parameter, const State& state) const {
   for (const auto& [name, tensor] : state) {
-    if (tensor.shape() == parameters_[parameter].shape()) continue;
+    if (name.starts_with(own_shape) ||
+        (tensor.shape() == parameters_[parameter].shape() && is_floating(tensor.dtype())))
+      continue;
     fail("load_state_dict", "state.", parameter, ".", name, " is ", array_of(tensor), ", but the parameter is ",
          array_of(parameters_[parameter]));
   }
@@ -80,6 +105,7 @@ void Optimizer::load_state_dict(const StateDict& state) {
   StateDict wanted{{"step_count", steps_}};
   for (std::size_t g = 0; g < groups_.size(); ++g)
     wanted.set(text("param_groups.", g, ".lr"), groups_[g].learning_rate);
+  for (const auto& [name, tensor] : registered_) wanted.set("registered." + name, tensor);
   std::vector<State> loaded(parameters_.size());
   std::vector<Tensor> masters(parameters_.size());
   std::string other_kind;
@@ -93,12 +119,13 @@ void Optimizer::load_state_dict(const StateDict& state) {
     const char* end = key.data() + key.size();
     std::size_t p = parameters_.size();
     const char* rest = std::from_chars(key.data() + (key.find('.') + 1), end, p).ptr;
-    if (p >= parameters_.size() || !is_floating(tensor.dtype())) continue;
+    if (p >= parameters_.size()) continue;
     if (key.starts_with("state.") && rest != end && *rest == '.') {
       wanted.set(key, tensor);
-      require_fits(op, key, tensor, compute_type(parameters_[p].dtype()));
-      loaded[p].emplace(std::string(rest + 1, end), tensor);
-    } else if (key.starts_with("master.") && rest == end) {
+      const std::string name(rest + 1, end);
+      if (!name.starts_with(own_shape)) require_fits(op, key, tensor, compute_type(parameters_[p].dtype()));
+      loaded[p].emplace(name, tensor);
+    } else if (key.starts_with("master.") && rest == end && is_floating(tensor.dtype())) {
       wanted.set(key, parameters_[p]);
       require_fits(op, key, tensor, DType::f32);
       masters[p] = tensor.to(DType::f32);
@@ -119,6 +146,11 @@ void Optimizer::load_state_dict(const StateDict& state) {
   }
 
   std::vector<std::pair<Tensor, Tensor>> copies;  // all of them get their memory before the first is made
+  for (const auto& [name, tensor] : registered_) {
+    const Tensor& given = state.at("registered." + name);
+    require_fits(op, "registered." + name, given, tensor.dtype());
+    copies.emplace_back(tensor, given.to(tensor.device()));
+  }
   for (std::size_t p = 0; p < parameters_.size(); ++p) {
     for (auto& [name, tensor] : loaded[p])
       tensor = copies.emplace_back(place_for(state_[p], name, tensor), tensor).first;

@@ -7,8 +7,10 @@
 
 namespace mantissa::detail {
 
-Transaction::Transaction(const std::vector<Tensor>& parameters, std::vector<ParameterState>& state)
-    : state_(state), original_state_(state) {
+Transaction::Transaction(optim::Optimizer& optimizer) : optimizer_(optimizer), original_state_(optimizer.state_) {
+  const std::vector<Tensor>& parameters = optimizer.parameters_;
+  for (const auto& [name, tensor] : optimizer.registered_)
+    registered_.emplace_back(array_of(tensor), clone(array_of(tensor)));
   for (ParameterState& tensors : original_state_) {
     for (auto& [name, tensor] : tensors) tensor = mantissa::clone(tensor);
   }
@@ -22,8 +24,9 @@ Transaction::Transaction(const std::vector<Tensor>& parameters, std::vector<Para
 Transaction::~Transaction() {
   if (committed_) return;
   if (wide_) swap_in_hidden();
-  state_.swap(original_state_);
+  optimizer_.state_.swap(original_state_);
   try {
+    for (const auto& [array, original] : registered_) copy_into(array, original);
     for (const Kept& kept : kept_) copy_into(array_of(kept.parameter), kept.original);
   } catch (const std::exception&) {
     return;  // a copy fails only on a device that is lost, and the error on its way out says so
@@ -62,6 +65,12 @@ void Transaction::narrow() {
 }
 
 void Transaction::commit() {
+  for (const auto& [name, tensor] : optimizer_.registered_) {
+    if (Access::state(tensor).use_count() > 1) continue;
+    fail("Optimizer", "the handle to the registered state \"", name,
+         "\" is gone, as after an `=`, so its values would ",
+         "not be saved: keep the handle, and write it with copy_ or +=");
+  }
   if (wide_) show_weights();
   for (const Kept& kept : kept_) {
     if (!kept.hidden.defined()) continue;

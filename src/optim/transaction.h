@@ -9,7 +9,7 @@ namespace mantissa::detail {
 /// Unless it is committed, its end restores the optimizer's parameters and state.
 class Transaction {
  public:
-  Transaction(const std::vector<Tensor>& parameters, std::vector<ParameterState>& state);
+  explicit Transaction(optim::Optimizer& optimizer);
   ~Transaction();
   Transaction(const Transaction&) = delete;
   Transaction& operator=(const Transaction&) = delete;
@@ -31,8 +31,9 @@ class Transaction {
   void show_weights();
 
   std::vector<Kept> kept_;
-  std::vector<ParameterState>& state_;
+  optim::Optimizer& optimizer_;
   std::vector<ParameterState> original_state_;
+  std::vector<std::pair<Array, Array>> registered_;  // each array, and a copy
   bool wide_ = false;
   bool committed_ = false;
 };

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "random_bits.h"
 #include "row_math.h"
 
 namespace mantissa::detail::cpu::MANTISSA_SIMD {
@@ -28,11 +29,11 @@ class NarrowWeight {
   void store(int64_t start, int64_t n, float* values) const {
     Buffer<float> other;
     if (kind_ == Remainder::random_key) {
-      const auto key = remainder_.get<int64_t>(0);
-      for (int64_t i = 0; i < round_up(n, lanes<float>); i += 8) random_fractions(key, (start + i) / 8, other + i);
+      Fractions fractions;
+      fractions.draw(remainder_.get<int64_t>(0), start, n);
       const FloatFormat format = format_of(weight_.dtype);
       fill_row(values, n,
-               [&](int64_t i) { return round_stochastically(V::load(values + i), V::load(other + i), format); });
+               [&](int64_t i) { return round_stochastically(V::load(values + i), fractions.at<float>(i), format); });
     } else if (kind_ == Remainder::compensation) {
       round_run<float>(weight_.dtype, n, values, other);
       fill_row(other.values, n, [&](int64_t i) { return compensation(V::load(values + i), V::load(other + i)); });

@@ -1,45 +1,20 @@
 // Random numbers, for a vector of counters at a time. They have the bits that `Draw` in philox.h defines.
-#include "../../tensor/philox.h"
-#include "stream.h"
+#include "random_bits.h"
 #include "vec_exp.h"
 #include "vec_trig.h"
 
 namespace mantissa::detail::cpu::MANTISSA_SIMD {
 namespace {
 
-using Counters = Bits<double>;
-
-/// The whole product of the low half of each lane and a factor of 32 bits.
-MANTISSA_SHARED Counters widening_product(Counters x, std::uint32_t factor) {
-#if defined(__AVX512F__)
-  return Counters(_mm512_mul_epu32(__m512i(x), _mm512_set1_epi64(factor)));
-#elif defined(__AVX2__)
-  return Counters(_mm256_mul_epu32(__m256i(x), _mm256_set1_epi64x(factor)));
-#else
-  return (x & 0xffffffff) * factor;
-#endif
-}
-
 /// The random bits of up to a block of groups, and then the elements that they give.
 class Groups {
  public:
-  /// `philox` with each 32-bit word in the low half of a lane. What gathers in the high halves is never read.
   Groups(const Draw& draw, const std::uint64_t* state, int64_t first, int64_t count)
       : draw_(draw), first_(first), count_(count) {
-    const Counters places = __builtin_convertvector(Vec<double>::iota().v, Counters);
     for (int64_t i = 0; i < count; i += lanes<double>) {
-      const Counters counters = places + (state[1] + static_cast<std::uint64_t>(first + i));
-      Counters x[4] = {counters, counters >> 32, {}, {}};
-#pragma GCC unroll 10
-      for (std::uint64_t round = 0; round < 10; ++round) {
-        const Counters p = widening_product(x[0], 0xD2511F53), q = widening_product(x[2], 0xCD9E8D57);
-        x[0] = q >> 32 ^ x[1] ^ (state[0] + round * 0x9E3779B9);
-        x[2] = p >> 32 ^ x[3] ^ ((state[0] >> 32) + round * 0xBB67AE85);
-        x[1] = q;
-        x[3] = p;
-      }
-      store_unaligned(words_[0] + i, x[1] << 32 | (x[0] & 0xffffffff));
-      store_unaligned(words_[1] + i, x[3] << 32 | (x[2] & 0xffffffff));
+      const auto [low, high] = philox_lanes(state[0], state[1] + static_cast<std::uint64_t>(first + i));
+      store_unaligned(words_[0] + i, low);
+      store_unaligned(words_[1] + i, high);
     }
   }
 

@@ -1,6 +1,7 @@
 // Applies an update rule to every element of one parameter, a vector at a time.
 #pragma once
 
+#include "narrow_moments.h"
 #include "narrow_weight.h"
 
 namespace mantissa::detail::cpu::MANTISSA_SIMD {
@@ -38,9 +39,12 @@ template <class S, class Rule>
 void update_parameter(const Rule& rule, const Gradient& gradient, Operands state) {
   using Update = kind::Update;
   const int64_t count = state[Update::weight]->numel();
-  // The weight, unless it is narrow, and the two moments. A Stream reads an array of any dtype in blocks of S.
+  // The weight and the two moments, unless they are narrow. A Stream reads an array of any dtype in blocks of S.
+  const std::optional<NarrowMoments> moments =
+      NarrowMoments::are_in(state) ? std::optional(NarrowMoments(state)) : std::nullopt;
   const Array* const arrays[3] = {state[Update::remainder] ? nullptr : state[Update::weight],
-                                  state[Update::first_moment], state[Update::second_moment]};
+                                  moments ? nullptr : state[Update::first_moment],
+                                  moments ? nullptr : state[Update::second_moment]};
   Stream streams[3];
   for (int s = 0; s < 3; ++s) {
     if (arrays[s]) streams[s] = Stream(*arrays[s]);
@@ -55,12 +59,13 @@ void update_parameter(const Rule& rule, const Gradient& gradient, Operands state
     for (int64_t start = begin * block; start < smaller(end * block, count); start += block) {
       const int64_t n = smaller(block, count - start);
       const S* g = gradient.read<S>(start, n, buffers[3]);
-      S* at[3] = {buffers[0]};
+      S* at[3] = {buffers[0], moments ? buffers[1].values : nullptr, moments ? buffers[2].values : nullptr};
       for (int s = 0; s < 3; ++s) {
         if (arrays[s]) at[s] = streams[s].read<S>(start, n, buffers[s]);
       }
       if constexpr (is_float<S>) {
         if (narrow) narrow->load(start, n, at[0]);
+        if (moments) moments->load(start, n, at + 1);
       }
       for (int64_t i = 0; i < n; i += lanes<S>) {
         Vec<S> w = Vec<S>::load(at[0] + i);
@@ -82,6 +87,7 @@ void update_parameter(const Rule& rule, const Gradient& gradient, Operands state
       }
       if constexpr (is_float<S>) {
         if (narrow) narrow->store(start, n, at[0]);
+        if (moments) moments->store(start, n, at + 1);
       }
     }
   });

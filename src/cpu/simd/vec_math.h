@@ -102,6 +102,21 @@ MANTISSA_SHARED Vec<S> flip_sign(Vec<S> x, Vec<S> by) {
   return Native<S>(Bits<S>(x.v) ^ (Bits<S>(by.v) & Bits<S>(Vec<S>(-0.0).v)));
 }
 
+/// The larger magnitude, of an `amax` that is one already. A NaN wins, since its bits are the largest as an integer.
+template <class S>
+MANTISSA_SHARED Vec<S> with_magnitude(Vec<S> amax, Vec<S> x) {
+  using Integers = decltype(Vec<S>::Mask::bits);
+  const auto a = Integers(amax.v), b = Integers(abs(x).v);
+  return Native<S>(a > b ? a : b);
+}
+
+/// The largest of a vector of such magnitudes.
+template <class S>
+MANTISSA_SHARED S largest_lane(Vec<S> amax) {
+  using Integer = std::conditional_t<is_float<S>, std::int32_t, int64_t>;
+  return bit_cast<S>(fold<Integer>(Native<Integer>(amax.v), [](auto a, auto b) { return a > b ? a : b; }));
+}
+
 /// Adding this to a number of moderate size rounds it to an integer, which is left in the lowest bits of the sum.
 template <class S>
 constexpr double integer_shift = is_float<S> ? 0x1.8p23 : 0x1.8p52;

@@ -32,10 +32,15 @@ MANTISSA_SHARED T compensation(T value, T weight) {
                difference);
 }
 
-/// Eight 16-bit fractions in [0, 1), for the elements from 8 * `group` on.
+/// One of the eight 16-bit fractions in [0, 1) that some random bits hold.
+MANTISSA_SHARED float random_fraction(RandomBits bits, int which) {
+  return static_cast<float>((which < 4 ? bits.word[0] : bits.word[1]) >> which % 4 * 16 & 0xffff) * 0x1p-16F;
+}
+
+/// Those for the elements from 8 * `group` on.
 MANTISSA_SHARED void random_fractions(std::uint64_t key, std::int64_t group, float* fractions) {
   const RandomBits bits = philox(key, group);
-  for (int i = 0; i < 8; ++i) fractions[i] = static_cast<float>(bits.word[i / 4] >> i % 4 * 16 & 0xffff) * 0x1p-16F;
+  for (int i = 0; i < 8; ++i) fractions[i] = random_fraction(bits, i);
 }
 
 /// One of the two values of `format` around x: the farther from zero with the chance that makes the mean x.

@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "remainder.h"
+#include "moments.h"
 #include "saturate.h"
 
 namespace mantissa::detail {
@@ -37,6 +37,7 @@ struct Update {
     first_moment,    // ?
     second_moment,   // ?
     step_count,      // ?
+    moment_scales,   // ? [blocks, 2], for moments of 8 bits
     cast,            // ? the new weight again, in a narrower dtype
     final_gradient,  // ?
     outputs_each,
@@ -80,7 +81,7 @@ struct SgdRule {
 
 /// Adam adds the weight decay to the gradient, and AdamW shrinks the weight.
 struct AdamRule {
-  double beta1, beta2, eps, decay, shrink, step_size, root_correction;
+  double beta1, beta2, eps, decay, shrink, step_size, root_correction, step;
 
   // The moments start at zero, so after t steps they are too small by the factors 1 - beta^t.
   MANTISSA_SHARED AdamRule(const UpdateSettings& settings, double lr, double t, bool decoupled)
@@ -90,7 +91,8 @@ struct AdamRule {
         decay(decoupled ? 0 : settings.decay),
         shrink(decoupled ? 1 - lr * settings.decay : 1),
         step_size(lr / (1 - ::pow(beta1, t))),
-        root_correction(1 / ::sqrt(1 - ::pow(beta2, t))) {}
+        root_correction(1 / ::sqrt(1 - ::pow(beta2, t))),
+        step(t) {}
 
   template <class T>
   MANTISSA_SHARED void apply(T& weight, T grad, T& mean, T& mean_square) const {
