@@ -69,14 +69,14 @@ test-platforms: | $(DEPS)/eigen.path $(DEPS)/json.path $(DEPS)/doctest.path
 
 # Formats, files and pretrained models, against the Python libraries that `make peers` installs.
 $(BUILD)/obj/tests/peers/%.o $(BUILD)/obj/tests/fuzz/%.o $(BUILD)/obj/tests/dist/ranks.o: EXTRA = -Isrc
-$(BUILD)/copy: $(BUILD)/obj/tests/peers/copy.o $(LIBRARY)
+PEER_PROGRAMS := $(patsubst tests/peers/%.cpp,$(BUILD)/%,$(wildcard tests/peers/*.cpp))
+$(PEER_PROGRAMS): $(BUILD)/%: $(BUILD)/obj/tests/peers/%.o $(LIBRARY)
 	$(link)
 
-$(BUILD)/round: $(BUILD)/obj/tests/peers/round.o $(LIBRARY)
-	$(link)
-
-test-peers: $(BUILD)/copy $(BUILD)/round $(BUILD)/samples/gpt $(BUILD)/samples/llama
+test-peers: $(PEER_PROGRAMS) $(BUILD)/samples/gpt $(BUILD)/samples/llama
 	$(PEERS)/mkl/bin/python tests/peers/formats.py $(BUILD)/round
+	$(PEERS)/mkl/bin/python tests/peers/recipes.py $(BUILD)/layer
+	$(PEERS)/mkl/bin/python tests/peers/muon.py $(BUILD)/muon
 	$(PEERS)/mkl/bin/python tests/peers/exchange.py $(BUILD)/copy
 	$(PEERS)/mkl/bin/python tests/peers/gpt2.py $(BUILD)/samples/gpt
 	$(PEERS)/mkl/bin/python tests/peers/llama.py $(BUILD)/samples/llama

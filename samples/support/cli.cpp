@@ -29,13 +29,14 @@ void print_help(const std::string& program, const std::string& about, const std:
 
 std::vector<Flag> training_flags(const std::string& default_precision, const std::vector<Flag>& own,
                                  const std::set<std::string>& without) {
-  std::vector<Flag> flags = {{"precision", default_precision,
-                              "fp64, fp32, tf32, fp16, bf16, fp16-true, bf16-true, fp8, mxfp8, mxfp4, or as e5m3"},
-                             {"device", "cpu", "cpu, cuda or cuda:N"},
-                             {"seed", "0", "seeds the random numbers"},
-                             {"compile", "", "record the training step once, and replay it", Takes::nothing},
-                             {"report", "", "write what the precision did to this file: a page, or .json or .txt"},
-                             {"json", "", "end with the result as one line of JSON", Takes::nothing}};
+  std::vector<Flag> flags = {
+      {"precision", default_precision,
+       "fp64, fp32, tf32, fp16, bf16, fp16-true, bf16-true, fp8, fp8-block, nvfp4, mxfp8, mxfp4, or as e5m3"},
+      {"device", "cpu", "cpu, cuda or cuda:N"},
+      {"seed", "0", "seeds the random numbers"},
+      {"compile", "", "record the training step once, and replay it", Takes::nothing},
+      {"report", "", "write what the precision did to this file: a page, or .json or .txt"},
+      {"json", "", "end with the result as one line of JSON", Takes::nothing}};
   std::erase_if(flags, [&](const Flag& flag) { return without.contains(flag.name); });
   flags.insert(flags.end(), own.begin(), own.end());
   return flags;

@@ -3,7 +3,7 @@
 #include <ostream>
 
 #include "policies.h"
-#include "recipes/simulation.h"
+#include "recipes/recipe_policy.h"
 
 namespace mantissa {
 
@@ -45,7 +45,8 @@ AutocastPolicy::AutocastPolicy(amp::AutocastOptions options, std::shared_ptr<Fp8
 namespace amp {
 
 AutocastOptions AutocastState::options() const {
-  const auto* policy = dynamic_cast<const AutocastPolicy*>(policy_.get());
+  const auto* recipe = dynamic_cast<const RecipePolicy*>(policy_.get());
+  const auto* policy = recipe ? recipe->autocast() : dynamic_cast<const AutocastPolicy*>(policy_.get());
   return policy ? policy->options() : AutocastOptions{.enabled = false};
 }
 
@@ -58,7 +59,8 @@ std::string to_string(const AutocastState& state) {
   const Policy* policy = AutocastAccess::policy(state);
   if (const auto* fixed = dynamic_cast<const FixedPolicy*>(policy)) return text("pinned to ", fixed->dtype());
   if (dynamic_cast<const Tf32Policy*>(policy)) return "tf32";
-  if (const auto* simulated = dynamic_cast<const SimulatedPolicy*>(policy)) return simulated->describe();
+  const auto* recipe = dynamic_cast<const RecipePolicy*>(policy);
+  if (recipe && !recipe->autocast()) return "simulated: " + recipe->describe();
   const AutocastOptions options = state.options();
   if (!options.enabled) return "autocast off";
   const char* level = options.level == Level::O0   ? "O0"
@@ -66,7 +68,8 @@ std::string to_string(const AutocastState& state) {
                       : options.level == Level::O1 ? "O1"
                                                    : "O2";
   std::string result = text("autocast ", options.dtype, " ", level, options.promote ? "" : " without promotion");
-  if (static_cast<const AutocastPolicy*>(policy)->has_fp8()) result += "; linear in FP8";
+  if (recipe) result += "; " + recipe->describe();
+  if (!recipe && static_cast<const AutocastPolicy*>(policy)->has_fp8()) result += "; linear in FP8";
   if (!options.allow.empty()) result += "; allow " + listed(options.allow);
   if (!options.deny.empty()) result += "; deny " + listed(options.deny);
   if (!options.keep_f32.empty()) result += "; f32 in " + listed(options.keep_f32);

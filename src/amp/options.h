@@ -3,7 +3,7 @@
 
 #include <functional>
 
-#include "../autograd/ops/formats.h"
+#include "recipe.h"
 #include "scaler.h"
 
 namespace mantissa::amp {
@@ -51,24 +51,7 @@ struct Fp8Options {
   AmaxRule amax = AmaxRule::max;
 };
 
-/// A format, and how to round to it.
-struct Quantization {
-  Format format = {};
-  Rounding rounding = Rounding::nearest;
-
-  friend bool operator==(const Quantization&, const Quantization&) = default;
-};
-
-/// The formats of the operands of linear layers, matrix products, convolutions and attention. Each is f32 by default.
-struct Simulation {
-  Quantization weights = {};
-  Quantization activations = {};
-  Quantization gradients = {};
-
-  friend bool operator==(const Simulation&, const Simulation&) = default;
-};
-
-/// Options of `Precision`. A mode ignores those that it has no use for, but for `scaler` and `simulate`.
+/// Options of `Precision`. A mode ignores those that it has no use for, but for `scaler`, `simulate` and `recipe`.
 struct PrecisionOptions {
   /// Replaces the default scaler of an fp16 mode. In any other mode, an enabled one is an error.
   std::optional<GradScaler> scaler = {};
@@ -83,8 +66,10 @@ struct PrecisionOptions {
   /// On a device that lacks the mode, warn once and run in fp32, instead of throwing.
   bool fall_back_to_fp32 = false;
   std::vector<std::string> keep_f32 = {};  ///< as in `AutocastOptions`, for every mode below fp32
-  /// Formats to simulate. The mode must be fp32.
+  /// Formats to simulate in all products, as a short form of a recipe. The mode must be fp32.
   Simulation simulate = {};
+  /// How products round their operands. The mode, which runs all else, is fp32 or one of 16 bits.
+  std::optional<Recipe> recipe = {};
 };
 
 }  // namespace mantissa::amp

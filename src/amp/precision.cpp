@@ -4,7 +4,7 @@
 
 #include "policies.h"
 #include "precision_state.h"
-#include "recipes/simulation.h"
+#include "recipes/recipe_policy.h"
 
 namespace mantissa {
 
@@ -23,7 +23,9 @@ const std::vector<Mode>& modes() {
       {"bf16-mixed", {"bf16", "amp_bf16"}, f32, bf16, Feature::bf16},
       {"fp16-true", {"16-true"}, f16, f16, Feature::none},
       {"bf16-true", {}, bf16, bf16, Feature::bf16},
-      {"fp8-mixed", {"fp8", "amp_fp8"}, f32, bf16, Feature::fp8},
+      {"fp8-mixed", {"fp8", "amp_fp8", "transformer-engine"}, f32, bf16, Feature::fp8},
+      {"fp8-block", {}, f32, bf16, Feature::bf16},  // these two add the recipe of their name to bf16-mixed
+      {"nvfp4", {}, f32, bf16, Feature::bf16},
   };
   return table;
 }
@@ -42,7 +44,7 @@ const Mode& find_mode(const std::string& name) {
     return mode.aliases.empty() ? mode.name : text(mode.name, " (", listed(mode.aliases), ")");
   };
   fail("Precision", "unknown mode \"", name, "\". The modes are: ", listed(modes(), with_aliases),
-       "; and simulated ones: mxfp8, mxfp4, and eXmY for X exponent and Y mantissa bits");
+       "; and simulated ones: mxfp8, mxfp8-round-up, mxfp4, and eXmY for X exponent and Y mantissa bits");
 }
 
 }  // namespace
@@ -52,12 +54,12 @@ void PrecisionState::enter(const Mode& wanted) {
   // All options are checked in every mode, so that one set of them serves whichever mode is named.
   const auto fp8_state = std::make_shared<Fp8State>(options.fp8);
   fp8 = mode->needs == Feature::fp8 ? fp8_state : nullptr;
-  name = mode->name;
+  name = options.recipe ? mode->name + " with a recipe" : mode->name;
   context = context_keeping(options.keep_f32);
   scaler = options.scaler;
-  if (mode->activations == DType::f16 || wants_loss_scale(options.simulate)) {
+  if (mode->activations == DType::f16 || (recipe() && recipe()->wants_loss_scale())) {
     if (!scaler) scaler.emplace();
-  } else if (!simulates()) {
+  } else if (!options.recipe) {
     scaler.reset();
   }
 }
@@ -69,16 +71,18 @@ amp::AutocastState PrecisionState::context_keeping(const std::vector<std::string
                                       .allow = options.allow,
                                       .deny = options.deny,
                                       .keep_f32 = places};
-  std::shared_ptr<Policy> policy = std::make_shared<AutocastPolicy>(autocast, fp8);
-  if (simulates()) {
-    policy = std::make_shared<SimulatedPolicy>(options.simulate);
-  } else if (mode->needs == Feature::tf32) {
-    policy = std::make_shared<Tf32Policy>();
-  } else if (!autocasts) {
-    return mode->weights == DType::f64 ? AutocastAccess::fp64() : amp::AutocastState();
-  }
-  policy->keep = keep_list(places);
-  return AutocastAccess::make(policy);
+  const auto mixed = std::make_shared<AutocastPolicy>(autocast, fp8);  // which checks those options in every mode
+  if (const std::optional<amp::Recipe> recipe = options.recipe ? options.recipe : recipe_named(mode->name))
+    return AutocastAccess::make(std::make_shared<RecipePolicy>(*recipe, autocasts ? mixed : nullptr, places));
+  if (autocasts) return AutocastAccess::make(mixed);
+  if (mode->needs != Feature::tf32) return mode->weights == DType::f64 ? AutocastAccess::fp64() : amp::AutocastState();
+  const auto tf32 = std::make_shared<Tf32Policy>();
+  tf32->keep = keep_list(places);
+  return AutocastAccess::make(tf32);
+}
+
+const RecipePolicy* PrecisionState::recipe() const {
+  return dynamic_cast<const RecipePolicy*>(AutocastAccess::policy(context));
 }
 
 void PrecisionState::fit(const char* op, Device device) {
@@ -106,6 +110,7 @@ void PrecisionState::warn_of_unused_options(const char* op, const std::vector<Te
     if (!policy->keep->used[i])
       warn(text(op, ": no op of the first step is in \"", policy->keep->names[i], "\", which keep_f32 names"));
   }
+  if (policy && recipe()) recipe()->warn_of_unused(op);
   // The second half of a step by hand may follow another optimizer's, which has taken the products.
   if (fp8 && !fp8->seen.any_product && !shared_verdict.has_been_used() && !std::exchange(warned_of_no_fp8, true)) {
     warn(text(op, ": no FP8 product ran, so this is bf16 training. FP8 covers `linear`, and not `matmul`"));
@@ -121,13 +126,21 @@ namespace amp {
 
 Precision::Precision(const std::string& mode, const PrecisionOptions& options)
     : state_(std::make_shared<PrecisionState>(PrecisionState{options})) {
-  const std::optional<Simulation> simulated = simulation_named(in_lower_case(mode));
-  if (state_->simulates() && (simulated || find_mode(mode).name != "fp32")) {
+  const std::string lower = in_lower_case(mode);
+  const std::optional<Recipe> named = recipe_named(lower);
+  const bool is_simulated = named && named->all_products;
+  const Mode& below = find_mode(is_simulated ? "fp32" : mode);
+  const bool simulates = options.simulate != Simulation();
+  if (simulates && (named || below.name != "fp32"))
     fail("Precision", "the formats of `simulate` run on top of fp32, but the mode is ", mode);
-  }
-  if (simulated) state_->options.simulate = *simulated;
-  state_->enter(find_mode(simulated ? "fp32" : mode));
-  if (simulated || state_->simulates()) state_->name = simulated ? in_lower_case(mode) : "simulated";
+  if (simulates && options.recipe) fail("Precision", "takes `simulate` or `recipe`, but got both");
+  if (options.recipe &&
+      (named || below.needs == Feature::fp8 || (below.name != "fp32" && size_of(below.activations) > 2)))
+    fail("Precision", "a recipe runs on top of fp32 or a 16-bit mode, but the mode is ", mode);
+
+  if (is_simulated || simulates) state_->options.recipe = is_simulated ? named : for_all_products(options.simulate);
+  state_->enter(below);
+  if (is_simulated || simulates) state_->name = is_simulated ? lower : "simulated";
   if (!state_->scaler && options.scaler && options.scaler->is_enabled()) {
     fail("Precision", name(), " takes no scaler: its gradients have at least the range of f32. Only fp16 needs one");
   }

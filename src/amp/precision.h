@@ -20,8 +20,8 @@ namespace mantissa::amp {
 /// A precision, chosen by name, with all that training in it needs. Copies share their state.
 class Precision {
  public:
-  /// Takes fp64, fp32, tf32, fp16-mixed, bf16-mixed, fp16-true, bf16-true, fp8-mixed, or an alias; or a simulated
-  /// format: mxfp8, mxfp4, or one such as e5m3. It touches no device.
+  /// Takes fp64, fp32, tf32, fp16-mixed, bf16-mixed, fp16-true, bf16-true, fp8-mixed, fp8-block, nvfp4, or an alias;
+  /// or a simulated format: mxfp8, mxfp8-round-up, mxfp4, or one such as e5m3. It touches no device.
   explicit Precision(const std::string& mode, const PrecisionOptions& options = {});
 
   /// The mode's main name.

@@ -12,6 +12,8 @@
 
 namespace mantissa::detail {
 
+class RecipePolicy;
+
 struct Mode {
   std::string name;
   std::vector<std::string> aliases;
@@ -25,7 +27,8 @@ struct PrecisionState {
   void enter(const Mode& wanted);
   /// The mode's forward context, with these places in f32.
   amp::AutocastState context_keeping(const std::vector<std::string>& places) const;
-  bool simulates() const { return options.simulate != amp::Simulation(); }
+  /// The policy of `context`, if that follows a recipe.
+  const RecipePolicy* recipe() const;
   /// Makes sure that `device` has the mode, or falls back to fp32 if the options allow.
   void fit(const char* op, Device device);
   /// Whether a parameter has the dtype that the mode wants for it.

@@ -185,6 +185,7 @@ void Context::poll() {
 }
 
 bool Context::has(Feature feature) const {
+  if (feature == Feature::fp8_blocks) return capability_ == 90 && CUDART_VERSION >= 12090;
   return capability_ >= (feature == Feature::fp8 ? 89 : feature == Feature::none ? oldest_capability : 80);
 }
 

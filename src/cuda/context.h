@@ -202,6 +202,7 @@ void run(Context& gpu, const kind::Update& op, const Call& call);
 void run(Context& gpu, const kind::Rescale& op, const Call& call);
 void run(Context& gpu, const kind::Quantize& op, const Call& call);
 void run(Context& gpu, const kind::UpdateScales& op, const Call& call);
+void run(Context& gpu, const kind::Round& op, const Call& call);
 void run(Context& gpu, const kind::Require& op, const Call& call);
 inline void run(Context& /*gpu*/, const kind::Routine& /*op*/, const Call& call) {
   fail(call.name, "runs only on the CPU");

@@ -90,12 +90,29 @@ Array padded_operand(Context& gpu, const Array& given, const Shape& shape, std::
   return whole.transposed(inner, 2);
 }
 
+/// What the codes of an FP8 operand are worth, laid out for cuBLASLt.
+struct Steps {
+  Array values = {};
+  Scales scales = Scales::tensor;
+};
+
+/// From steps [blocks of lines, blocks of depth]. cuBLASLt wants those of vectors with the lines along memory, and
+/// those of squares with the depth along memory, in rows that are a multiple of 4 long.
+Steps block_steps(Context& gpu, const Array& steps, int64_t lines, int64_t padded_lines) {
+  const bool are_vectors = steps.shape()[0] == lines;
+  const Array rows = are_vectors ? steps.transposed(0, 1) : steps;
+  const Shape shape{1, rows.shape()[0], are_vectors ? padded_lines : round_up<int64_t>(rows.shape()[1], 4)};
+  const Array batch = rows.view({1, rows.shape()[0], rows.shape()[1]}, {0, rows.strides()[0], rows.strides()[1]});
+  return {aligned(batch.shape() == shape ? batch : padded_copy(gpu, batch, shape), DType::f32),
+          are_vectors ? Scales::vectors : Scales::squares};
+}
+
 struct Product {
   Context& gpu;
   ProductOp op;
   Array a, b;
-  const Array *a_step, *b_step;
-  bool is_padded;
+  bool is_padded = false;
+  Steps a_steps = {}, b_steps = {};
 
   /// Tries to write the product to `out`, whose dtype cuBLASLt must offer for these operands.
   bool into(const Array& out, const Array* bias) const {
@@ -105,8 +122,6 @@ struct Product {
     Array fused = bias ? aligned(*bias, out.dtype()) : Array();
     if (bias && bias->numel() < out.shape()[2])
       fused = padded_copy(gpu, fused.reshaped({1, 1, bias->numel()}), {1, 1, out.shape()[2]});
-    const Array steps[] = {b_step ? aligned(*b_step, DType::f32) : Array(),
-                           a_step ? aligned(*a_step, DType::f32) : Array()};
     for (int64_t first = 0; first < out.shape()[0]; first += largest_batch) {
       const int64_t count = std::min(largest_batch, out.shape()[0] - first);
       const Array parts[] = {b.sliced(0, first, count), a.sliced(0, first, count), out.sliced(0, first, count)};
@@ -116,10 +131,15 @@ struct Product {
                             as_matrix(parts[2]),
                             static_cast<std::int32_t>(count),
                             bias != nullptr,
-                            a_step != nullptr};
-      const Pointers pointers{parts[0].data(),          parts[1].data(),
-                              parts[2].data(),          bias ? fused.data() : nullptr,
-                              data_if<void>(&steps[0]), data_if<void>(&steps[1])};
+                            a_steps.values.defined(),
+                            b_steps.scales,
+                            a_steps.scales};
+      const Pointers pointers{parts[0].data(),
+                              parts[1].data(),
+                              parts[2].data(),
+                              bias ? fused.data() : nullptr,
+                              data_if<void>(&b_steps.values),
+                              data_if<void>(&a_steps.values)};
       if (!gpu.products().run(problem, pointers)) return false;
     }
     return true;
@@ -153,8 +173,7 @@ Product prepare(Context& gpu, const kind::Matmul& op, const Call& call) {
     const Array array = size_of(given.dtype()) == 1 ? convert(given, DType::f16) : given;
     return axis_along_memory(array) ? array : clone(array);
   };
-  Product product{gpu,  op.op, usable(*call.in[op.a]), usable(*call.in[op.b]), call.in[op.a_step], call.in[op.b_step],
-                  false};
+  Product product{gpu, op.op, usable(*call.in[op.a]), usable(*call.in[op.b])};
   if (const auto shapes = padded_shapes(op.op, product.a, product.b)) {
     auto pad = [&](Array& operand, std::size_t which, std::size_t depth) {
       // An FP8 product takes only operands that both run along the depth.
@@ -164,6 +183,14 @@ Product prepare(Context& gpu, const kind::Matmul& op, const Call& call) {
     pad(product.a, op.a, 2);
     pad(product.b, op.b, 1);
     product.is_padded = true;
+  }
+  const Array *a_step = call.in[op.a_step], *b_step = call.in[op.b_step];
+  if (fp8 && a_step && a_step->rank() == 2) {
+    product.a_steps = block_steps(gpu, *a_step, call.in[op.a]->shape()[1], product.a.shape()[1]);
+    product.b_steps = block_steps(gpu, b_step->transposed(0, 1), call.in[op.b]->shape()[2], product.b.shape()[2]);
+  } else if (fp8 && a_step) {
+    product.a_steps = {aligned(*a_step, DType::f32)};
+    product.b_steps = {aligned(*b_step, DType::f32)};
   }
   return product;
 }
@@ -181,7 +208,8 @@ void run(Context& gpu, const kind::Matmul& op, const Call& call) {
   const bool fp8 = op.op == ProductOp::fp8;
   const bool offered = dtype == call.compute || (fp8 ? size_of(dtype) == 2 : dtype == product.a.dtype());
   const bool bias_fits = !bias || ((bias->dtype() == dtype || dtype == call.compute) && !(fp8 && dtype == DType::f32));
-  if (offered && bias_fits && product.into_unpadded(out, bias, op.has_padding[2])) return;
+  const bool scales_afterwards = !fp8 && call.in[op.a_step];  // cuBLASLt takes steps only in FP8
+  if (offered && bias_fits && !scales_afterwards && product.into_unpadded(out, bias, op.has_padding[2])) return;
 
   // Otherwise the sums stay in the compute type, and one more pass adds the bias and rounds them, once.
   const Array sums(product.shape(), call.compute, gpu.device());
@@ -189,6 +217,11 @@ void run(Context& gpu, const kind::Matmul& op, const Call& call) {
     fail("matmul", "cuBLASLt has no algorithm for ", *call.in[op.a], " by ", *call.in[op.b], " on ", gpu.describe());
   }
   const Array wanted = sums.sliced(1, 0, out.shape()[1]).sliced(2, 0, out.shape()[2]);
+  if (scales_afterwards) {
+    const Array step({}, DType::f32, gpu.device());
+    map_into(step, MapOp::mul, 0, DType::f32, {.arrays = {call.in[op.a_step], call.in[op.b_step]}});
+    map_into(wanted, MapOp::mul, 0, DType::f32, {.arrays = {&wanted, &step}});
+  }
   map_into(out, bias ? MapOp::add : MapOp::copy, 0, call.compute, {.arrays = {&wanted, bias}});
 }
 

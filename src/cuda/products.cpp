@@ -39,6 +39,17 @@ void set_pointers(cublasLtMatmulDesc_t description, const Problem& problem, cons
   set<const void*>(description, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, pointers.b_scale);
 }
 
+void set_scale_modes([[maybe_unused]] cublasLtMatmulDesc_t description, [[maybe_unused]] const Problem& problem) {
+#if CUDART_VERSION >= 12090
+  auto mode = [](Scales scales) {
+    return scales == Scales::squares ? CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F
+                                     : CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F;
+  };
+  set<std::int32_t>(description, CUBLASLT_MATMUL_DESC_A_SCALE_MODE, mode(problem.a_scales));
+  set<std::int32_t>(description, CUBLASLT_MATMUL_DESC_B_SCALE_MODE, mode(problem.b_scales));
+#endif
+}
+
 }  // namespace
 
 Products& Context::products() {
@@ -62,6 +73,7 @@ Products::Plan Products::make_plan(const Problem& problem, const Pointers& point
   set<std::int32_t>(description, CUBLASLT_MATMUL_DESC_TRANSA, problem.a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
   set<std::int32_t>(description, CUBLASLT_MATMUL_DESC_TRANSB, problem.b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
   if (problem.has_bias) set<std::uint32_t>(description, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+  if (problem.a_scales != Scales::tensor) set_scale_modes(description, problem);
   set_pointers(description, problem, pointers);  // the heuristic looks at their alignment
 
   cublasLtMatmulPreference_t preference = nullptr;

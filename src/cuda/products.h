@@ -19,12 +19,17 @@ struct Matrix {
   auto operator<=>(const Matrix&) const = default;  // NOLINT(modernize-use-nullptr): a false alarm
 };
 
+/// Which codes of an FP8 operand share a scale: all, each 128 along the depth, or each square of 128 x 128.
+enum class Scales : std::uint8_t { tensor, vectors, squares };
+constexpr int64_t scaled_block = 128;
+
 /// All that the choice of an algorithm depends on.
 struct Problem {
   cublasComputeType_t compute;
   Matrix a, b, d;
   std::int32_t batch;
   bool has_bias, has_scale;
+  Scales a_scales = Scales::tensor, b_scales = Scales::tensor;
 
   auto operator<=>(const Problem&) const = default;  // NOLINT(modernize-use-nullptr): a false alarm
 };

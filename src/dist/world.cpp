@@ -33,7 +33,7 @@ void start_together(const std::shared_ptr<Ranks>& ranks, amp::Precision& precisi
   if (ranks->size == 1) return;
 
   // Kernels round differently in each instruction set, which would let the replicas drift apart.
-  ranks->meet(Ranks::greeting("World::join", layout + precision.name() + cpu_isa()));
+  ranks->meet(Ranks::greeting("World::join", layout + precision.name() + to_string(state.context) + cpu_isa()));
   for (const Tensor& tensor : tensors) {
     const bool has_remainder = is_floating(tensor.dtype()) && is_narrow(tensor);
     const Tensor precise = has_remainder ? mantissa::clone(precise_value(tensor).to(DType::f32)) : Tensor();

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "../autograd/ops/round_to_format.h"
 #include "../tensor/kernels.h"
 #include "shadow.h"
 #include "trial.h"
@@ -55,7 +56,7 @@ class Transcript final : public TrialTracer {
     const Bookkeeping bookkeeping;
     const Format elements{limits.exponent_bits, limits.mantissa_bits,
                           limits.has_inf ? Specials::inf_and_nan : Specials::none, true};
-    has_cast(scaled, round_to_format(scaled, elements, Rounding::nearest, -1, {}));
+    has_cast(scaled, round_to_format(scaled, -1, {elements, Rounding::nearest, compute_type(scaled.dtype())}).codes);
   }
 
  private:

@@ -14,7 +14,7 @@ constexpr std::size_t longest_group = 16;
 constexpr std::size_t most_group_operands = 16;
 
 /// Kinds of product that not every device has.
-enum class Feature : std::uint8_t { none, bf16, tf32, fp8 };
+enum class Feature : std::uint8_t { none, bf16, tf32, fp8, fp8_blocks };
 
 /// Memory and kernels on one device.
 class Backend {
@@ -43,7 +43,7 @@ class Backend {
   /// Times the kernels that `work` launches, without waiting for them. The result waits, and gives their seconds.
   virtual std::function<double()> time(const std::function<void()>& work) = 0;
 
-  virtual bool has(Feature /*feature*/) const { return true; }
+  virtual bool has(Feature feature) const { return feature != Feature::fp8_blocks; }
   /// The device, for messages.
   virtual std::string describe() const = 0;
 

@@ -19,6 +19,7 @@
 #include "kinds/reduce.h"
 #include "kinds/require.h"
 #include "kinds/rescale.h"
+#include "kinds/round.h"
 #include "kinds/routine.h"
 #include "kinds/softmax.h"
 #include "kinds/update.h"
@@ -31,7 +32,7 @@ using Kind =
                  kind::BatchNormBackward, kind::Normalize, kind::NormalizeBackward, kind::Attention, kind::Softmax,
                  kind::SoftmaxBackward, kind::CrossEntropy, kind::CrossEntropyBackward, kind::Cumsum, kind::Order,
                  kind::Gather, kind::Scatter, kind::ScatterAdd, kind::Random, kind::Update, kind::Rescale,
-                 kind::Quantize, kind::UpdateScales, kind::Require, kind::Routine>;
+                 kind::Quantize, kind::UpdateScales, kind::Round, kind::Require, kind::Routine>;
 
 struct Call {
   const char* name = "";       // the user's op, for errors that only the kernel can find

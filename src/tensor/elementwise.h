@@ -54,12 +54,12 @@ enum class Yields : std::uint8_t {
   ROW(log1p,       Log1p,        1,      real,    deny,     "a",          -0.5, 9)   \
   ROW(sin,         Sin,          1,      real,    other,    "a",          -6,   6)   \
   ROW(cos,         Cos,          1,      real,    other,    "a",          -6,   6)   \
-  ROW(tan,         Tan,          1,      real,    other,    "y",          -1.2, 1.2) \
-  ROW(asin,        Asin,         1,      real,    other,    "a",          -0.8, 0.8) \
-  ROW(acos,        Acos,         1,      real,    other,    "a",          -0.8, 0.8) \
+  ROW(tan,         Tan,          1,      real,    deny,     "y",          -1.2, 1.2) \
+  ROW(asin,        Asin,         1,      real,    deny,     "a",          -0.8, 0.8) \
+  ROW(acos,        Acos,         1,      real,    deny,     "a",          -0.8, 0.8) \
   ROW(atan,        Atan,         1,      real,    other,    "a",          -3,   3)   \
-  ROW(sinh,        Sinh,         1,      real,    other,    "a",          -3,   3)   \
-  ROW(cosh,        Cosh,         1,      real,    other,    "a",          -3,   3)   \
+  ROW(sinh,        Sinh,         1,      real,    deny,     "a",          -3,   3)   \
+  ROW(cosh,        Cosh,         1,      real,    deny,     "a",          -3,   3)   \
   ROW(tanh,        Tanh,         1,      real,    other,    "aY",         -3,   3)   \
   ROW(erf,         Erf,          1,      real,    other,    "a",          -3,   3)   \
   ROW(sigmoid,     Sigmoid,      1,      real,    other,    "a",          -6,   6)   \
@@ -74,9 +74,6 @@ enum class Yields : std::uint8_t {
   ROW(tanh_derivative, TanhDerivative, 2, real,  other,    "Aby",        -3,   3)   \
   ROW(tanh_curvature, TanhCurvature, 3,  real,    other,    "bc",         -3,   3)   \
   ROW(normal_cdf,  NormalCdf,    1,      real,    other,    "a",          -3,   3)   \
-  ROW(spacing,     Spacing,      3,      real,    other,    "",           -3,   3)   \
-  ROW(snap,        Snap,         3,      real,    other,    "",           -3,   3)   \
-  ROW(limit,       Limit,        3,      real,    other,    "",           -3,   3)   \
   ROW(eq,          Equal,        2,      boolean, other,    "",           -3,   3)   \
   ROW(ne,          NotEqual,     2,      boolean, other,    "",           -3,   3)   \
   ROW(lt,          Less,         2,      boolean, other,    "",           -3,   3)   \

@@ -283,26 +283,6 @@ struct LogitLoss {  // binary cross-entropy of the logit a against the probabili
   }
 };
 
-// The three steps of rounding to a simulated format. They have no derivatives.
-
-struct Spacing {  // between the values around a, where b is the smallest normal one and c the spacing at 1
-  FORMULA(value, where(leading_power(a) > b, leading_power(a), b) * c)
-};
-
-struct Snap {  // a to a multiple of b: the nearest if c is negative, or else away from 0 if the remainder is above c
-  FORMULA(value, where(a * 0.0 == 0.0, where(c < 0.0, round(a / b), beyond(a / b, c)) * b, a))
-
-  template <class T>
-  MANTISSA_SHARED static T beyond(const T& x, const T& fraction) {
-    const T whole = floor(abs(x));
-    return sign(x) * (whole + where(abs(x) - whole > fraction, 1.0, 0.0));
-  }
-};
-
-struct Limit {  // past b, a finite a becomes c with its sign; inf stays, unless c is NaN
-  FORMULA(value, where(abs(a) > b && (a * 0.0 == 0.0 || c != c), sign(a) * c, a))
-};
-
 // clang-format on
 
 #undef FORMULA

@@ -34,8 +34,8 @@ Array transfer(const Array& array, Device device);
 /// Reduces over `axes`, which the result lacks. A sum is divided by `divisor` before it is rounded.
 Array reduce(ReduceOp op, const Array& x, AxisSet axes, DType dtype, double divisor = 1);
 
-/// [.., M, K] times [.., K, N] with equal leading axes, plus an optional bias of [N], rounded once to `dtype`. In FP8,
-/// `steps` has what a code of each of the two is worth.
+/// [.., M, K] times [.., K, N] with equal leading axes, plus an optional bias of [N], rounded once to `dtype`. For
+/// codes, `steps` has what a code of each of the two is worth.
 Array multiply(const Array& a, const Array& b, const Array* bias, DType dtype, ProductOp op = ProductOp::exact,
                Operands steps = {});
 

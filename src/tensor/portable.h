@@ -15,6 +15,15 @@
 // The same, for a function that only the host runs.
 #define MANTISSA_HOST __attribute__((always_inline)) inline
 
+// Unrolls the next loop, of up to 16 turns, so that the arrays that it indexes can stay in registers.
+#if defined(__CUDA_ARCH__)
+#define MANTISSA_UNROLL _Pragma("unroll")
+#elif defined(__CUDACC__)
+#define MANTISSA_UNROLL
+#else
+#define MANTISSA_UNROLL _Pragma("GCC unroll 16")
+#endif
+
 namespace mantissa::detail {
 
 template <class To, class From>

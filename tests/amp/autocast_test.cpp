@@ -41,7 +41,7 @@ TEST_CASE("autocast: every op follows its class, and any can be moved") {
   const std::string denied =
       " exp expm1 log log1p pow square reciprocal rsqrt softplus sum mean var norm cumsum logsumexp softmax log_softmax"
       " layer_norm rms_norm mse_loss l1_loss cross_entropy binary_cross_entropy_with_logits"
-      " log2 lgamma prod cumprod log_sigmoid huber_loss kl_div group_norm ";
+      " sinh cosh tan asin acos log2 lgamma prod cumprod log_sigmoid huber_loss kl_div group_norm ";
   const std::vector<std::string_view> known = detail::op_names();
   for (const OpRow& row : op_table()) {
     if (row.gives == Gives::boolean || row.gives == Gives::index) continue;
@@ -54,7 +54,8 @@ TEST_CASE("autocast: every op follows its class, and any can be moved") {
       return row.op(x).dtype();
     };
     INFO(row.name);
-    CHECK_EQ(result(f16, {}), denied.find(" " + name + " ") != std::string::npos ? f32 : f16);
+    const bool is_denied = denied.find(" " + name + " ") != std::string::npos || row.name == "div of a scalar";
+    CHECK_EQ(result(f16, {}), is_denied ? f32 : f16);
     CHECK_EQ(result(f32, {}),
              std::string(" matmul linear conv1d conv2d conv_transpose2d attention einsum ").find(" " + name + " ") !=
                      std::string::npos
@@ -183,4 +184,12 @@ TEST_CASE("fp64 mode: widens floats, leaves integers, and restores the default d
     CHECK(amp::autocast_state().is_fp64());
   }
   CHECK_EQ(default_dtype(), f32);
+}
+
+TEST_CASE("autocast: a number over a tensor has the range of f32") {
+  const Tensor tiny = full({2}, 0x1p-20, f16);
+  const amp::Autocast scope({});
+  CHECK_EQ(values(1 / tiny), Values(2, 0x1p20));
+  CHECK_EQ((tiny / 2).dtype(), f16);
+  CHECK_EQ((tiny / tiny).dtype(), f16);
 }

@@ -304,7 +304,7 @@ TEST_CASE("numerics: keep_f32 holds in steps, compiled and recomputed, and warns
 
 TEST_CASE("numerics: no tool changes a bit of a run") {
   std::vector<std::string> modes = all_modes;
-  modes.insert(modes.end(), {"mxfp4", "e5m4"});
+  modes.insert(modes.end(), {"mxfp4", "e5m4", "nvfp4", "fp8-block"});
   for (const std::string& mode : modes) {
     for (const Device device : test_devices(mode)) {
       INFO(mode, " on ", device);

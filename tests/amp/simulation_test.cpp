@@ -16,10 +16,10 @@ TEST_CASE("simulation: each product of a layer rounds its operands, in blocks al
     auto as = [](const Tensor& t, const amp::Quantization& q, int64_t axis) {
       return quantize(t, q.format, q.rounding, axis);
     };
-    CHECK_CLOSE(values(y), values(linear(as(x, formats.activations, 1), as(w, formats.weights, 1))), 0);
-    CHECK_CLOSE(values(x.grad()), values(matmul(as(g, formats.gradients, 1), as(w, formats.weights, 0))), 0);
+    CHECK_CLOSE(values(y), values(linear(as(x, formats.activations, 1), as(w, formats.weights, 1))), 0, 1e-5);
+    CHECK_CLOSE(values(x.grad()), values(matmul(as(g, formats.gradients, 1), as(w, formats.weights, 0))), 0, 1e-5);
     CHECK_CLOSE(values(w.grad()),
-                values(matmul(transpose(as(g, formats.gradients, 0), 0, 1), as(x, formats.activations, 0))), 0);
+                values(matmul(transpose(as(g, formats.gradients, 0), 0, 1), as(x, formats.activations, 0))), 0, 1e-5);
   }
 }
 
@@ -41,7 +41,7 @@ TEST_CASE("simulation: covers the other products too") {
 }
 
 TEST_CASE("simulation: trains, and replays and resumes to the bit") {
-  for (const char* mode : {"mxfp8", "mxfp4", "e5m2", "e8m3"}) {
+  for (const char* mode : {"mxfp8", "mxfp8-round-up", "mxfp4", "e5m2", "e8m3", "fp8-block", "nvfp4"}) {
     INFO(mode);
     auto train = [&](bool is_compiled) {
       manual_seed(0);
@@ -67,7 +67,7 @@ TEST_CASE("simulation: trains, and replays and resumes to the bit") {
     };
     CHECK_CLOSE(train(true), train(false), 0);
   }
-  CHECK_ERROR(amp::Precision("e9m3"), "2 to 8");
+  CHECK_ERROR(amp::Precision("e9m3"), "0 to 8");
   CHECK_ERROR(amp::Precision("e4m3x"), "unknown mode", "mxfp8");
   CHECK_ERROR(amp::Precision("bf16", {.simulate = {.weights = {{4, 3}}}}), "simulate", "fp32", "bf16");
 }

@@ -26,6 +26,7 @@ Values rounded(const Values& list, const Format& format, Rounding rounding = Rou
 TEST_CASE("formats: every code, every tie and their neighbours") {
   std::vector<Format> formats = {{4, 3, Specials::nan_only}, {2, 1, Specials::none}, {3, 2, Specials::none}, {5, 10}};
   for (int e = 2; e <= 8; ++e) formats.insert(formats.end(), {{e, 1}, {e, 4}});
+  formats.insert(formats.end(), {{1, 3}, {1, 2, Specials::none}, {1, 2, Specials::nan_only}});
   for (const Format& format : formats) {
     const Values codes = all_values(format);
     CHECK_EQ(finfo(format).max, codes.back());
@@ -102,6 +103,90 @@ TEST_CASE("formats: block scales") {
               values(transpose(quantize(transpose(x, 0, 1), Format::mxfp4()), 0, 1)), 0);
 }
 
+TEST_CASE("formats: powers of two, and integers") {
+  CHECK_EQ(finfo(Format{3, 0, Specials::none}).max, 16);
+  CHECK_EQ(finfo(Format{3, 0, Specials::nan_only}).max, 8);
+  CHECK_EQ(to_string(Format::integer(4)), "int4 by row");
+  for (const Device device : test_devices()) {
+    auto as = [&](const Values& list, const Format& format) { return rounded(list, format, {}, DType::f32, device); };
+    CHECK_EQ(as({0.1, 0.2, -1.4, 1.6, 100}, {3, 0, Specials::none}), Values{0, 0.25, -1, 2, 16});
+    CHECK_EQ(as({0.4, -2.5, 3.5, 100}, {0, 3}), Values{0, -2, 4, 7});
+    CHECK_EQ(as({14, -3.1, 0.9}, Format::integer(4)), Values{14, -4, 0});
+  }
+}
+
+TEST_CASE("formats: every shape of block has the scale of its own amax, along any axis") {
+  manual_seed(0);
+  const Tensor x = randn({2, 35, 70}) * exp(2 * randn({2, 35, 1}));
+  struct Case {
+    BlockShape shape;
+    int64_t size, axis, rows, columns;
+  };
+  using enum BlockShape;
+  for (const Case& each : {Case{run, 16, 2, 1, 16},
+                           {run, 5, 2, 1, 5},
+                           {run, 1, 2, 1, 1},
+                           {run, 8, 1, 8, 1},
+                           {run, INT64_MAX, 1, 35, 1},
+                           {square, 32, 2, 32, 32},
+                           {square, 3, 1, 3, 3},
+                           {row, 32, 2, 1, 70},
+                           {row, 32, 1, 35, 1}}) {
+    const Tensor expected = clone(x);
+    for (const Tensor& matrix : split(expected, 1, 0)) {
+      for (const Tensor& band : split(matrix, each.rows, 1)) {
+        for (const Tensor& block : split(band, each.columns, 2)) {
+          const Tensor scale = max(abs(block)) / 7;
+          block.copy_(round(block / scale) * scale);
+        }
+      }
+    }
+    for (const Device device : test_devices()) {
+      INFO(Format::integer(4, each.shape, each.size), " along ", each.axis, " on ", device);
+      CHECK_CLOSE(values(quantize(x.to(device), Format::integer(4, each.shape, each.size), {}, each.axis)),
+                  values(expected), 0);
+    }
+  }
+  const Tensor scale = max(abs(x)) / 127;
+  for (const Device device : test_devices())
+    CHECK_CLOSE(values(quantize(x.to(device), Format::integer(8, BlockShape::tensor))),
+                values(round(x / scale) * scale), 0);
+}
+
+TEST_CASE("formats: NVFP4's two scales") {
+  // The amax makes the tensor's scale 1. Then the blocks have the scales 448, E4M3(100 / 6) = 16, 0 and 0.
+  Values row(50, 0), expected(50, 0);
+  row[0] = expected[0] = 2688;
+  row[1] = 700, expected[1] = 672;
+  row[16] = 100, expected[16] = 96;
+  row[17] = -40, expected[17] = -32;
+  row[48] = 1e-3;
+  for (const Device device : test_devices()) {
+    for (const DType dtype : {DType::f32, DType::f64}) {
+      for (const double unit : {1.0, 0x1p-90, 0x1p90}) {
+        const Tensor x = tensor(row, dtype).to(device) * unit;
+        CHECK_EQ(values(quantize(x, Format::nvfp4()) / unit), expected);
+      }
+    }
+    CHECK_EQ(rounded({0, 0}, Format::nvfp4(), {}, DType::f32, device), Values{0, 0});
+    row.push_back(INFINITY);
+    CHECK(std::isnan(rounded(row, Format::nvfp4(), {}, DType::f32, device).front()));
+    row.pop_back();
+  }
+}
+
+TEST_CASE("formats: stochastic rounding has the same bits on every device, and for any number of threads") {
+  const Tensor x = randn({130, 259});
+  auto draw = [&](Device device, int threads, int64_t axis) {
+    const Threads limit(threads);
+    manual_seed(1);
+    return values(quantize(x.to(device), Format::nvfp4(), Rounding::stochastic, axis));
+  };
+  for (const Device device : test_devices()) {
+    for (const int64_t axis : {0, 1}) CHECK_CLOSE(draw(device, 3, axis), draw(Device::cpu(), 1, axis), 0);
+  }
+}
+
 TEST_CASE("formats: quantize passes its gradient on, takes any shape, and refuses bad input") {
   const Tensor x = parameter(tensor({0.3, 1.7}, DType::f64));
   const Tensor slope = grad(sum(square(quantize(x, {3, 1}))), {x}, {.create_graph = true})[0];
@@ -112,8 +197,14 @@ TEST_CASE("formats: quantize passes its gradient on, takes any shape, and refuse
     CHECK_CLOSE(values(quantize(scattered(y), Format::mxfp4())), values(quantize(y.to(DType::f64), Format::mxfp4())),
                 0);
   }
-  CHECK_ERROR(quantize(x, {9, 1}), "2 to 8", "9 and 1");
-  CHECK_ERROR(quantize(x, {4, 0}), "1 to 23");
+  CHECK_ERROR(quantize(x, {9, 1}), "0 to 8", "9 and 1");
+  CHECK_ERROR(quantize(x, {4, -1}), "0 to 23");
+  CHECK_ERROR(quantize(x, {1, 0}), "no code is left");
+  CHECK_ERROR(quantize(x, Format::integer(1)), "no code is left");
+  CHECK_ERROR(quantize(x, Format::integer(8, BlockShape::run, 0)), "block size", "is 0");
+  CHECK_ERROR(quantize(x, {.block = BlockScale::nearest, .scale = {0, 7}}), "0 exponent", "cannot hold a scale");
+  CHECK_ERROR(quantize(x, {.exponent_bits = 2, .block = BlockScale::floor, .tensor_scale = true}), "tensor_scale");
+  CHECK_ERROR(quantize(x, {.exponent_bits = 2, .block_size = 16}), "BlockScale::none");
   CHECK_ERROR(quantize(x, {8, 3, Specials::none}), "inf_and_nan");
   CHECK_ERROR(quantize(arange(3), {4, 3}), "quantize", "i64[3]");
   CHECK_ERROR(quantize(x, {4, 3}, Rounding::nearest, 1), "axis 1");

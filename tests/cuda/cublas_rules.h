@@ -22,6 +22,14 @@ inline std::string broken_rule(const mantissa::detail::cuda::Problem& p, int cap
   if (!operands || !output || !compute) return "these types do not go together";
   if (capability < (fp8 ? 89 : tf32 || a == CUDA_R_16BF ? 80 : 0)) return "the GPU lacks these types";
   if (p.has_scale && !fp8) return "only FP8 takes a scale";
+  using mantissa::detail::cuda::Scales;
+  if (p.a_scales != Scales::tensor || p.b_scales != Scales::tensor) {
+    if (capability != 90) return "the GPU lacks these types";
+    if (!p.has_scale || p.a_scales == Scales::tensor || p.b_scales == Scales::tensor)
+      return "both operands need scales for their blocks";
+    if (p.a_scales == Scales::squares && p.b_scales == Scales::squares) return "only one operand may have squares";
+    if (p.d.rows % 4 != 0 || p.d.columns % 4 != 0) return "block scales need multiples of 4";
+  }
 
   for (const auto* m : {&p.a, &p.b, &p.d}) {
     if (m->rows < 1 || m->columns < 1) return "a matrix is empty";

@@ -41,6 +41,15 @@ TEST_CASE("cublas: accepts and rejects what our rules say" * doctest::skip(!cuda
   add("E4M3 with a bias", product(e4m3, e4m3, bf16)).has_bias = true;
   add("E4M3 by E5M2 to f32", product(e4m3, e5m2, f32)).has_scale = true;
   add("E5M2 by E4M3", product(e5m2, e4m3, bf16)).has_scale = true;
+  for (const Scales a : {Scales::vectors, Scales::squares}) {
+    for (const Scales b : {Scales::vectors, Scales::squares}) {
+      auto name = [](Scales scales) { return std::string(scales == Scales::vectors ? "vectors" : "squares"); };
+      Problem& blocks = add("E4M3 in " + name(a) + " by " + name(b), product(e4m3, e4m3, bf16));
+      blocks.has_scale = true;
+      blocks.a_scales = a;
+      blocks.b_scales = b;
+    }
+  }
   add("E5M2 by E5M2", product(e5m2, e5m2, bf16));
   add("f16 by bf16", product(f16, bf16, f32));
   add("f16 to bf16", product(f16, f16, bf16));

@@ -68,7 +68,7 @@ void matches_one_process(dist::World& world) {
 }
 
 void replicas_stay_equal(dist::World& world) {
-  for (const std::string mode : {"fp16", "fp16-true", "bf16-true", "fp8", "mxfp4"}) {
+  for (const std::string mode : {"fp16", "fp16-true", "bf16-true", "fp8", "mxfp4", "nvfp4", "fp8-block"}) {
     for (const bool is_compiled : {false, true}) {
       manual_seed(world.rank());
       nn::Sequential model(nn::Linear(4, 8), nn::BatchNorm(8), nn::Dropout(0.5), nn::Linear(8, 2));
@@ -79,7 +79,8 @@ void replicas_stay_equal(dist::World& world) {
       precision.setup(model);
       world.join(precision, model);
       world.set_weight(1 + world.rank());
-      optim::Adam adam(model.parameters(), {.lr = 1e-2});
+      optim::Adam adam(model.parameters(),
+                       {.lr = 1e-2, .moments = mode == "nvfp4" ? optim::Moments::block8 : optim::Moments::f32});
       auto loss = [&](const Tensor& x, const Tensor& gain) {
         return std::tuple(mean(square(model(x))) * gain, rand({}));
       };

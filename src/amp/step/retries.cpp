@@ -4,7 +4,7 @@
 #include "../../autograd/ops/creation.h"
 #include "../../autograd/ops/ops.h"
 #include "../../tensor/generator.h"
-#include "../recipes/simulation.h"
+#include "../recipes/recipe_policy.h"
 #include "step.h"
 
 namespace mantissa::detail {
@@ -41,8 +41,7 @@ amp::StepReport Step::run_with_retries(optim::ClosureOptimizer& optimizer, const
     const DType narrowest = precision_.fp8                            ? DType::f8e4m3
                             : precision_.mode->needs == Feature::tf32 ? DType::f16
                                                                       : precision_.mode->activations;
-    const double epsilon =
-        precision_.simulates() ? coarsest_epsilon(precision_.options.simulate) : finfo(narrowest).eps;
+    const double epsilon = precision_.recipe() ? precision_.recipe()->coarsest_epsilon() : finfo(narrowest).eps;
     return Evaluation{latest.loss(), latest.applied(), finfo(loss_dtype_).eps, epsilon, latest.saturated() > 0};
   });
 

@@ -145,7 +145,9 @@ Tensor elementwise(MapOp id, std::initializer_list<Operand> operands) {
     in.scalars[i] = Access::value(operand);
     if (const Tensor* tensor = Access::tensor(operand)) tensors[i] = &(x[i] = *tensor);
   }
-  const OpScope scope({.name = op.name, .cast = op.cast, .widens = true}, tensors, Inputs::any);
+  const bool is_reciprocal = id == MapOp::div && !tensors[0];  // a number over a tensor needs as much range as that
+  const OpScope scope({.name = op.name, .cast = is_reciprocal ? CastClass::deny : op.cast, .widens = true}, tensors,
+                      Inputs::any);
   const DType dtype = with_scalars(op, scope.dtype(), operands);
 
   // A comparison sees a number as the tensor's dtype would hold it, so that `full({}, 0.1, f16) == 0.1`.

@@ -3,11 +3,9 @@
 #include <cmath>
 #include <ostream>
 
-#include "../../tensor/generator.h"
 #include "../../tensor/kernels.h"
-#include "../policy/quantizer.h"
 #include "common.h"
-#include "ops.h"
+#include "round_to_format.h"
 
 namespace mantissa {
 
@@ -15,55 +13,27 @@ using namespace detail;
 
 namespace {
 
-Array mapped(MapOp op, const Array& x, MapInputs others) {
-  Array result(x.shape(), compute_type(x.dtype()), x.device());
-  others.arrays[slot_a] = &x;
-  map_into(result, op, 0, result.dtype(), others);
-  return result;
-}
-
-/// The scale of each value's block. A block with an inf or a NaN has an infinite one, and so becomes all NaN.
-Array block_scales(const Array& values, std::size_t axis, const Format& format) {
-  constexpr std::int64_t block = 32;
-  const Bookkeeping bookkeeping;
-  const std::int64_t length = values.shape()[axis];
-  const Tensor rows = abs(wrap(values.transposed(axis, values.rank() - 1)));
-  const Tensor padded = length % block == 0 ? rows : pad(rows, {0, block - length % block});
-  const Tensor amax = max(reshape(padded, {-1, block}), 1, true).to(compute_type(values.dtype()));
-
-  const double largest = finfo(format).max;
-  const int top = std::ilogb(largest);
-  Tensor scale =
-      wrap(mapped(MapOp::spacing, array_of(amax), {.scalars = {0, power_of_two(top - 127), power_of_two(-top)}}));
-  if (format.block == BlockScale::round_up) scale = where(amax > scale * largest, scale * 2, scale);
-  scale = where(isfinite(amax), minimum(scale, 0x1p127), INFINITY);  // the range of E8M0
-  const Tensor each = reshape(expand(scale, {scale.size(0), block}), padded.shape());
-  return array_of(slice(each, -1, 0, length)).transposed(axis, values.rank() - 1);
+void check_blocks(const Format& format) {
+  const auto [e, m, specials] = format.scale;
+  if (format.block == BlockScale::none) {
+    if (format.block_shape == BlockShape::run && format.block_size == Format().block_size &&
+        format.scale == ScaleFormat() && !format.tensor_scale)
+      return;
+    fail("Format", "describes blocks, but its `block` is BlockScale::none: choose floor, round_up or nearest");
+  }
+  if (format.block_size < 1) fail("Format", "the block size must be at least 1, but is ", format.block_size);
+  if (e < 2 || e > 8 || m < 0 || m > 23 || (e == 8 && specials != Specials::inf_and_nan)) {
+    fail("Format", "a format of ", e, " exponent and ", m,
+         " mantissa bits cannot hold a scale: it needs 2 to 8 and 0 to ",
+         "23, and with 8 exponent bits Specials::inf_and_nan");
+  }
+  if (format.tensor_scale && (e == 8 || format.exponent_bits == 8)) {
+    fail("Format", "with 8 exponent bits, the ", e == 8 ? "scales" : "elements",
+         " already span the range of f32, which leaves no room for a tensor_scale");
+  }
 }
 
 }  // namespace
-
-Array detail::round_to_format(const Array& values, const Format& format, Rounding rounding, std::int64_t axis,
-                              std::optional<Role> role) {
-  const FloatInfo limits = finfo(format);
-  const bool has_blocks = format.block != BlockScale::none && values.numel() > 0;
-  const Array rows = values.rank() == 0 ? values.reshaped({1}) : values;
-  const std::size_t along = wrap_axis("quantize", axis, rows.rank());
-  const Array scales = has_blocks ? block_scales(rows, along, format) : Array();
-  Array x = has_blocks ? mapped(MapOp::div, rows, {.arrays = {nullptr, &scales}}) : rows;
-  if (role && observing()) observing()->quantizes(*role, x, to_string(format), limits);
-
-  const bool saturates =
-      format.saturate || has_blocks || format.specials == Specials::none || rounding == Rounding::toward_zero;
-  if (saturates) x = mapped(MapOp::limit, x, {.scalars = {0, limits.max, limits.max}});
-  const Array gaps = mapped(MapOp::spacing, x, {.scalars = {0, limits.smallest_normal, limits.eps}});
-  const Array chances =
-      rounding == Rounding::stochastic ? draw(RandomOp::uniform, x.shape(), gaps.dtype(), x.device(), 0, 1) : Array();
-  x = mapped(MapOp::snap, x,
-             {{nullptr, &gaps, if_defined(chances)}, {0, 0, rounding == Rounding::nearest ? -1.0 : 1.0}});
-  if (!saturates) x = mapped(MapOp::limit, x, {.scalars = {0, limits.max, limits.has_inf ? INFINITY : NAN}});
-  return (has_blocks ? mapped(MapOp::mul, x, {.arrays = {nullptr, &scales}}) : x).reshaped(values.shape());
-}
 
 Format Format::of(DType dtype) {
   if (!is_floating(dtype) || dtype == DType::f64)
@@ -75,23 +45,32 @@ Format Format::of(DType dtype) {
 FloatInfo finfo(const Format& format) {
   const int e = format.exponent_bits;
   const int m = format.mantissa_bits;
-  const bool has_inf = format.specials == Specials::inf_and_nan;
-  if (e < 2 || e > 8 || m < 1 || m > 23) {
-    fail("Format", "needs 2 to 8 exponent bits and 1 to 23 mantissa bits, but got ", e, " and ", m);
-  }
+  const bool has_inf = format.specials == Specials::inf_and_nan && e > 0;
+  if (e < 0 || e > 8 || m < 0 || m > 23)
+    fail("Format", "needs 0 to 8 exponent bits and 0 to 23 mantissa bits, but got ", e, " and ", m);
   if (e == 8 && !has_inf)
     fail("Format", "with 8 exponent bits it needs Specials::inf_and_nan, or f32 could not hold it");
-  const int bias = (1 << (e - 1)) - 1;
+  check_blocks(format);
+
+  const std::int64_t binade = std::int64_t{1} << m;  // the codes that share an exponent
+  const std::int64_t top = (binade << e) - 1 - (has_inf ? binade : e > 0 && format.specials == Specials::nan_only);
+  if (top == 0) fail("Format", "with ", e, " exponent and ", m, " mantissa bits, no code is left for a value but 0");
   const double eps = power_of_two(-m);
-  const double max =
-      (2 - (format.specials == Specials::nan_only ? 2 : 1) * eps) * power_of_two(has_inf ? bias : bias + 1);
+  if (e == 0) return {1 + m, e, m, eps, static_cast<double>(top), -static_cast<double>(top), 1, 1, false};
+  const int bias = (1 << (e - 1)) - 1, exponent = static_cast<int>(top / binade);
+  const double max = std::ldexp(top % binade + (exponent > 0 ? binade : 0), std::max(exponent, 1) - bias - m);
   return {1 + e + m, e, m, eps, max, -max, power_of_two(1 - bias), power_of_two(1 - bias - m), has_inf};
 }
 
 std::string to_string(const Format& format) {
-  const bool has_blocks = format.block != BlockScale::none;
-  return text(has_blocks ? "mx-" : "", "e", format.exponent_bits, "m", format.mantissa_bits,
-              has_blocks || format.specials == Specials::inf_and_nan ? "" : "fn");
+  const std::string elements = format.exponent_bits == 0 ? text("int", format.mantissa_bits + 1)
+                                                         : text("e", format.exponent_bits, "m", format.mantissa_bits);
+  if (format.block == BlockScale::none)
+    return elements + (format.specials == Specials::inf_and_nan || format.exponent_bits == 0 ? "" : "fn");
+  const std::int64_t n = format.block_size;
+  if (format.block_shape == BlockShape::run && n == 32 && format.scale == ScaleFormat()) return "mx-" + elements;
+  const std::string shapes[] = {text("1x", n), text(n, "x", n), "row", "tensor"};
+  return elements + " by " + shapes[static_cast<int>(format.block_shape)];
 }
 
 std::ostream& operator<<(std::ostream& out, const Format& format) { return out << to_string(format); }
@@ -99,7 +78,9 @@ std::ostream& operator<<(std::ostream& out, const Format& format) { return out <
 Tensor quantize(const Tensor& x, const Format& format, Rounding rounding, std::int64_t axis) {
   const Array& values = array_of(x, "quantize");
   if (!is_floating(values.dtype())) fail("quantize", "needs a floating tensor, but got ", values);
-  Tensor y = wrap(round_to_format(convert(values, derived_dtype(values.dtype())), format, rounding, axis, {}));
+  const DType dtype = derived_dtype(values.dtype());
+  const Array given = dtype == DType::f64 ? convert(values, dtype) : values;
+  Tensor y = wrap(round_to_format(given, axis, {format, rounding, compute_type(dtype)}).codes);
   if (Entry* entry = put_on_tape(y, "quantize", {&x})) entry->backward = pass_gradient;
   return y;
 }

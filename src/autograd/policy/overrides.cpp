@@ -9,14 +9,15 @@ namespace mantissa::detail {
 const Policy* OpSite::locate(std::string site, std::span<Tensor* const> inputs, const Policy* policy) {
   static const auto* const in_f32 = new FixedPolicy(DType::f32);  // static destructors may still need it
   if (policy && policy->keep && policy->keep->has(site)) policy = in_f32;
+  if (policy) policy = policy->at(site);
   exceptions_ = std::uncaught_exceptions();
   observer_ = observing();
   if (observer_) observer_->begins(std::move(site), inputs);
   return policy;
 }
 
-KeepList::KeepList(const std::vector<std::string>& given) : names(given), used(given.size()) {
-  if (std::ranges::count(names, "") > 0) fail("keep_f32", "a name is empty");
+KeepList::KeepList(const std::vector<std::string>& given, const char* option) : names(given), used(given.size()) {
+  if (std::ranges::count(names, "") > 0) fail(option, "a name is empty");
 }
 
 bool KeepList::has(std::string_view site) const {
@@ -31,8 +32,7 @@ std::vector<std::string_view> op_names() {
 #define ROW(name, ...) #name,
   std::vector<std::string_view> names{MANTISSA_OPS(ROW) MANTISSA_ELEMENTWISE(ROW)};
 #undef ROW
-  for (const char* part : {"copy", "logit_loss", "standardize", "tanh_derivative", "tanh_curvature", "normal_cdf",
-                           "spacing", "snap", "limit"})
+  for (const char* part : {"copy", "logit_loss", "standardize", "tanh_derivative", "tanh_curvature", "normal_cdf"})
     std::erase(names, part);  // it is a part of other ops
   return names;
 }

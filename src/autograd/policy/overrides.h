@@ -23,9 +23,9 @@ class FixedPolicy final : public Policy {
   DType dtype_;
 };
 
-/// The sites, scopes and modules that a policy leaves in f32.
+/// The sites, scopes and modules that a policy leaves in f32, or treats in some other way of their own.
 struct KeepList {
-  explicit KeepList(const std::vector<std::string>& given);
+  explicit KeepList(const std::vector<std::string>& given, const char* option = "keep_f32");
   bool has(std::string_view site) const;
 
   std::vector<std::string> names;

@@ -28,6 +28,8 @@ class Policy : public std::enable_shared_from_this<Policy> {
   /// How to round the operands of a product to FP8 or a simulated format, or null to leave them. Only a linear layer
   /// has a `weight`.
   virtual std::shared_ptr<Quantizer> quantizer(const Tensor* /*weight*/, DType /*dtype*/) const { return nullptr; }
+  /// The policy for one place in the model, which may be none. It is asked only if there is a `keep`.
+  virtual const Policy* at(std::string_view /*site*/) const { return this; }
   /// Whether it decides everything as `other` does, so that what was compiled under one serves the other.
   virtual bool is_like(const Policy& other) const = 0;
 

@@ -12,8 +12,9 @@ enum class Role : std::uint8_t { input, weight, gradient };
 /// Stands for `codes` times `step`.
 struct Quantized {
   Array codes;
-  Array step = {};  // one f32; a simulated format has none, and its codes are f32 values
+  Array step = {};  // f32: one number, or one for each block of 128; with none, the codes are the values
   Array by_columns = {}, column_sums = {};
+  bool is_transformed = false;  // by Hadamard's matrix, as the other operand of its product is
 };
 
 /// What else a layer needs of an operand. A quantizer may give it from the same pass, or leave it undefined.
@@ -25,22 +26,20 @@ struct Extras {
 class Quantizer {
  public:
   virtual ~Quantizer() = default;
-  /// An input or a weight that comes again, from a recomputed block, gets the same scale again.
-  /// `axis` is the one that the product sums over.
+  /// A matrix of a linear layer, for the product that sums over `axis`. An input or a weight that comes again, from a
+  /// recomputed block, gets the same scale again.
   virtual Quantized quantize(Role role, const Array& values, std::int64_t axis, const Extras& extras) = 0;
-  /// Whether that axis matters, so that each product has to quantise the operand for itself.
-  virtual bool has_blocks(Role /*role*/) const { return false; }
+  /// Whether the two products that an operand is in can share one quantisation of it.
+  virtual bool serves_both_products(Role /*role*/) const { return true; }
+  /// An operand of any other product, rounded but in its own dtype.
+  virtual Array round(Role /*role*/, const Array& values, std::int64_t /*axis*/) { return values; }
 };
-
-/// The values of `quantize`. With a role, an observer is told.
-Array round_to_format(const Array& values, const Format& format, Rounding rounding, std::int64_t axis,
-                      std::optional<Role> role);
 
 /// Other numbers with the history of `original`, which is what makes a rounding straight-through.
 Tensor standing_for(const Tensor& original, Array values);
 
-/// Under a simulated format, these round an operand of a product, and the gradient of its result. Blocks run along
-/// `axis`.
+/// Under a recipe for all products, these round an operand of a product, and the gradient of its result. Blocks run
+/// along `axis`.
 Tensor simulated(const OpScope& scope, const Tensor& operand, std::int64_t axis);
 Tensor simulating_gradient(const OpScope& scope, Tensor result, std::int64_t axis);
 

@@ -111,6 +111,7 @@ void run(const kind::Update& op, const Call& call);
 void run(const kind::Rescale& op, const Call& call);
 void run(const kind::Quantize& op, const Call& call);
 void run(const kind::UpdateScales& op, const Call& call);
+void run(const kind::Round& op, const Call& call);
 using cpu::run;
 
 }  // namespace mantissa::detail::cpu::MANTISSA_SIMD

@@ -6,9 +6,9 @@
 
 namespace mantissa::detail::kind {
 
-/// result = a b + bias, for a [B, M, K], b [B, K, N] and a contiguous result [B, M, N]. The matrices and the bias have
-/// one dtype, unless the product is in FP8. Then B is 1, and each matrix is codes that stand for so many of its f32
-/// step.
+/// result = a b + bias, for a [B, M, K], b [B, K, N] and a contiguous result [B, M, N]. The matrices have one dtype,
+/// unless the product is in FP8. With steps, B is 1, and each matrix is codes that stand for so many of its f32 step:
+/// one number, or on an H100 a matrix with one for each block of 1 x 128 or 128 x 128 codes.
 struct Matmul {
   enum In { a, b, bias /*?*/, a_step /*?*/, b_step /*?*/ };
   enum Out { result };

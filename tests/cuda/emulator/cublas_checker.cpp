@@ -16,6 +16,7 @@ using namespace mantissa;
 using namespace mantissa::detail;
 using cuda::Matrix;
 using cuda::Problem;
+using cuda::Scales;
 using std::int64_t;
 
 template <class T, class Get, class Object, class Attribute>
@@ -62,6 +63,13 @@ std::pair<Problem, std::string> describe(cublasLtMatmulDesc_t description,
   p.a = matrix(layouts[0], DESCRIPTION(std::int32_t, TRANSA), aligned.a);
   p.b = matrix(layouts[1], DESCRIPTION(std::int32_t, TRANSB), aligned.b);
   p.d = matrix(layouts[2], CUBLAS_OP_N, aligned.d);
+  auto scales = [](std::int32_t mode) {
+    return mode == CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F       ? Scales::vectors
+           : mode == CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F ? Scales::squares
+                                                                 : Scales::tensor;
+  };
+  p.a_scales = scales(DESCRIPTION(std::int32_t, A_SCALE_MODE));
+  p.b_scales = scales(DESCRIPTION(std::int32_t, B_SCALE_MODE));
   if (DESCRIPTION(std::int32_t, SCALE_TYPE) != (p.compute == CUBLAS_COMPUTE_64F ? CUDA_R_64F : CUDA_R_32F)) {
     broken = "alpha and beta have the wrong type";
   }
@@ -118,6 +126,22 @@ std::vector<double> lines_of(const Problem& p, const Matrix& m, const void* data
   return lines;
 }
 
+/// Multiplies the codes of an operand by the scales of their blocks. Code k of a line is at `line * apart + k * step`.
+void scale_blocks(std::vector<double>& codes, Scales kind, const void* scales, int64_t lines, int64_t apart,
+                  int64_t step) {
+  constexpr int64_t block = cuda::scaled_block;
+  const int64_t depth = std::ssize(codes) / lines, blocks = ceil_div(depth, block),
+                pitch = round_up<int64_t>(blocks, 4);
+  if (!is_allocated(scales, 4 * (kind == Scales::vectors ? blocks * lines : pitch * ceil_div(lines, block))))
+    return fault("cuBLASLt: the scales of an operand's blocks overrun their allocation");
+  for (int64_t line = 0; line < lines; ++line) {
+    for (int64_t k = 0; k < depth; ++k) {
+      const int64_t index = kind == Scales::vectors ? k / block * lines + line : line / block * pitch + k / block;
+      codes[line * apart + k * step] *= static_cast<const float*>(scales)[index];
+    }
+  }
+}
+
 /// sums = a b, for a column-major matrix a and one column b. Each sum takes its terms in order.
 EMULATOR_INNER_LOOP void multiply_column(double* __restrict sums, const double* a, const double* b, int64_t rows,
                                          int64_t depth) {
@@ -139,13 +163,17 @@ void multiply(const Problem& p, const cuda::Pointers& at) {
   const int64_t depth = p.a.transposed ? p.a.rows : p.a.columns;
   std::vector<double> sums(p.d.rows);
   for (int64_t index = 0; index < p.batch; ++index) {
-    const std::vector<double> a = lines_of(p, p.a, at.a, index, !p.a.transposed);
-    const std::vector<double> b = lines_of(p, p.b, at.b, index, !p.b.transposed);
+    std::vector<double> a = lines_of(p, p.a, at.a, index, !p.a.transposed);
+    std::vector<double> b = lines_of(p, p.b, at.b, index, !p.b.transposed);
+    const bool has_blocks = p.a_scales != Scales::tensor;
+    if (has_blocks) scale_blocks(a, p.a_scales, at.a_scale, p.d.rows, 1, p.d.rows);
+    if (has_blocks) scale_blocks(b, p.b_scales, at.b_scale, p.d.columns, depth, 1);
     for (int64_t c = 0; c < p.d.columns; ++c) {
       multiply_column(sums.data(), a.data(), b.data() + c * depth, p.d.rows, depth);
       for (int64_t r = 0; r < p.d.rows; ++r) {
         double sum = sums[r];
-        if (p.has_scale) sum *= *static_cast<const float*>(at.a_scale) * *static_cast<const float*>(at.b_scale);
+        if (p.has_scale && !has_blocks)
+          sum *= *static_cast<const float*>(at.a_scale) * *static_cast<const float*>(at.b_scale);
         if (p.has_bias) sum += load_element<double>(bias, at.bias, r);
         store_element(out, at.d, index * p.d.batch_stride + c * p.d.leading + r,
                       out == DType::f64 ? sum : static_cast<float>(sum));
