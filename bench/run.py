@@ -37,6 +37,7 @@ REPETITIONS = {
     "index_select": 2000,
     "unrolled": 1000,
 }
+RECIPES = ("fp8-block", "nvfp4", "mxfp4")
 ROWS = [
     *(f"{model} {precision}" for model in ("gpt2", "resnet18") for precision in ("fp32", "bf16")),
     "pinn fp64",
@@ -46,7 +47,7 @@ ROWS = [
     *(f"gemm {precision}" for precision in ("fp64", "fp32", "bf16", "fp16")),
     *(f"mlp {precision}" for precision in ("fp32", "bf16", "fp16")),
     *(f"cnn {precision}" for precision in ("fp32", "bf16")),
-    *(f"gpt {precision}" for precision in ("fp32", "bf16", "fp16", "fp8")),
+    *(f"gpt {precision}" for precision in ("fp32", "bf16", "fp16", "fp8", *RECIPES)),
     "tiny fp32",
     "tiny fp32 eager",
     "scalar fp32 eager",
@@ -61,7 +62,8 @@ PEERS = [
 SCALED = ("n", "batch", "width", "inputs", "channels", "context", "length")
 CHAIN = 1000  # scalar ops in one tape
 HOPELESS = 3  # a peer this many times slower than the fastest is not timed again
-WIDER = {"bf16": "fp32", "fp16": "fp32", "fp8": "bf16"}  # timed in turn with a row, because the machine drifts
+# These are timed in turn with a row, because the machine drifts.
+WIDER = {"bf16": "fp32", "fp16": "fp32", "fp8": "bf16", **dict.fromkeys(RECIPES, "fp32")}
 LAYOUT = "| {:<17} | {:>9} | {:>9} | {:>17} | {:>7} | {:>11} | {:<16} | {:>9} | {:>8} |"
 HEADINGS = ("row", "eager", "compiled", "GFLOP/s, of peak", "memory", "speed", "fastest peer", "its time", "speed-up")
 
@@ -177,7 +179,8 @@ class Benchmark:
             commands[wider] = self.ours(workload, wider, *flags, "--step", steps[-1])
             own_times[wider] = row.wider
         for label, python, peer in self.peers:
-            can_run = precision != "fp8" and workload != "scalar" and (workload != "gemm" or peer != "torch-compile")
+            can_run = precision not in ("fp8", *RECIPES) and workload != "scalar"
+            can_run &= workload != "gemm" or peer != "torch-compile"
             # torch.compile cannot differentiate twice.
             can_run &= not (workload in REAL_SIZES and peer == "jax") and (workload, peer) != ("pinn", "torch-compile")
             can_run &= workload not in research.SIZES or peer == "torch"
@@ -191,7 +194,7 @@ class Benchmark:
             running: dict[str, Contestant] = {}
             for _ in range(self.args.rounds):
                 if row.gflop and self.args.device == "cpu":
-                    kind = "bf16" if precision == "fp8" else precision
+                    kind = "bf16" if precision in ("fp8", *RECIPES) else precision
                     row.peak_gflops = max(row.peak_gflops, self.peak(kind)["gflops"])
                 for label, command in commands.items():
                     if label in own_times or self.is_worth_timing(row, label):
