@@ -136,7 +136,7 @@ Precision::Precision(const std::string& mode, const PrecisionOptions& options)
   if (simulates && options.recipe) fail("Precision", "takes `simulate` or `recipe`, but got both");
   if (options.recipe &&
       (named || below.needs == Feature::fp8 || (below.name != "fp32" && size_of(below.activations) > 2)))
-    fail("Precision", "a recipe runs on top of fp32 or a 16-bit mode, but the mode is ", mode);
+    fail("Precision", "a recipe runs on top of fp32 or a 16-bit mode such as \"bf16\", but the mode is ", mode);
 
   if (is_simulated || simulates) state_->options.recipe = is_simulated ? named : for_all_products(options.simulate);
   state_->enter(below);

@@ -11,6 +11,11 @@ using namespace detail;
 
 namespace {
 
+/// By the name that `to_string` gives a format.
+bool has_blocks(const std::string& format) {
+  return format.starts_with("mx-") || format.find(" by ") != std::string::npos;
+}
+
 using enum Finding::Kind;
 
 constexpr double most_saturated = 0.05;
@@ -66,7 +71,7 @@ void add_parameters(const NumericsReport& report, std::vector<Finding>& found) {
 
 void add_tensors(const NumericsReport& report, std::vector<Finding>& found) {
   for (const TensorSummary& t : report.tensors) {  // in the order in which they were made, so causes come first
-    if (t.format.starts_with("mx-")) continue;     // within a block, values are meant to vanish and to saturate
+    if (has_blocks(t.format)) continue;            // within a block, values are meant to vanish and to saturate
     const bool is_gradient = t.role == "gradient";
     const bool is_scaled = t.exponents != t.unscaled_exponents;
     const std::string subject = text("the ", t.role, " of ", t.name);

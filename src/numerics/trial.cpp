@@ -7,6 +7,7 @@
 #include "../amp/policies.h"
 #include "../autograd/ops/creation.h"
 #include "../autograd/ops/ops.h"
+#include "../autograd/ops/round_to_format.h"
 #include "../autograd/ops/statistics.h"
 #include "../optim/narrow_weights.h"
 #include "../tensor/generator.h"
@@ -41,6 +42,7 @@ Outcome Trials::run(const amp::AutocastState& context, double scale, TrialTracer
     Array state = save_generator();
     ~SameRandomNumbers() { restore_generator(state); }
   } const random;
+  const Scoped same_dropout(rounding_spares_generator(), true);
   Fp8State::Seen unused;
   const Scoped fp8(precision_.fp8 ? precision_.fp8->seen : unused, {});
   PendingStatistics never_applied;

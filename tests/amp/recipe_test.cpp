@@ -30,7 +30,10 @@ amp::Recipe to_nearest(const std::string& name) {
 std::vector<amp::Recipe> some_recipes() {
   using amp::Transform;
   const Format e3m2{3, 2, Specials::none, true, BlockScale::round_up, BlockShape::run, 24, {5, 2}, true};
-  return {to_nearest("fp8-block"),
+  Format far = Format::nvfp4();  // its codes times their scales would overflow in a sum
+  far.scale = {7, 0};
+  return {amp::Recipe::of({{far}, {far}, {far}}),
+          to_nearest("fp8-block"),
           to_nearest("nvfp4"),
           {{{Format::integer(8)}, {Format::integer(4, BlockShape::tensor)}, Transform::hadamard},
            {{e3m2}, {}, Transform::hadamard},
@@ -172,6 +175,22 @@ TEST_CASE("recipes: a function of one's own compiles, cannot hide an overflow, a
   recipe.forward.input.function = [](const Tensor& x, int64_t) { return flatten(x); };
   const auto context = amp::Precision("fp32", {.recipe = recipe}).forward_context();
   CHECK_ERROR(linear(ones({2, 3}), ones({4, 3})), "Recipe", "f32[2, 3]", "f32[6]");
+}
+
+TEST_CASE("recipes: a healthy run has no findings, and compare sees the same dropout with stochastic rounding") {
+  manual_seed(0);
+  nn::Sequential model{nn::Linear(16, 32), nn::Dropout(0.5), nn::Linear(32, 4)};
+  const Tensor x = randn({64, 16}), labels = randint(0, 4, {64});
+  auto loss = [&] { return cross_entropy(model(x), labels); };
+  const amp::Quantization fine{{8, 15}, Rounding::stochastic};
+  const amp::Precision precision("fp32", {.recipe = amp::Recipe::of({fine, fine, fine})});
+  CHECK_LT(amp::compare(precision, model, loss).parameters.front().error, 1e-3);
+
+  optim::AdamW adam(model.parameters());
+  amp::Precision nvfp4("nvfp4");
+  const amp::Watch watch(model);
+  for (int i = 0; i < 10; ++i) nvfp4.step(adam, loss);
+  CHECK(watch.report().findings().empty());
 }
 
 TEST_CASE("recipes: bad ones are refused when the Precision is made") {

@@ -63,7 +63,7 @@ def expected(recipe, x, w, g, rounds_gradient=True):
 
 def ours(operands, *words):
     with tempfile.TemporaryDirectory() as folder:
-        for name, values in zip("xwg", operands):
+        for name, values in zip("xwg", operands, strict=True):
             np.save(f"{folder}/{name}.npy", values)
         subprocess.run([sys.argv[1], folder, *words], check=True)
         return {name: np.load(f"{folder}/{name}.npy") for name in ("y", "dx", "dw")}

@@ -13,6 +13,8 @@ bool is_exact_in_bf16(const amp::Quantization& how) {
   const Format& format = how.format;
   const int of_code = format.mantissa_bits + (format.exponent_bits > 0 ? 1 : 0);
   const bool is_power_of_two = format.block == BlockScale::none || format.scale.mantissa_bits == 0;
+  // A tensor's scale comes off only after the sum, which must not overflow before that.
+  if (format.tensor_scale && std::max(format.exponent_bits, format.scale.exponent_bits) > 5) return false;
   return format.exponent_bits < 8 && of_code + (is_power_of_two ? 0 : format.scale.mantissa_bits + 1) <= 8;
 }
 
@@ -164,8 +166,10 @@ void RecipePolicy::warn_of_unused(const char* op) const {
         warn(text(op, ": no op of the first step is in \"", list->names[i], "\", which the recipe names"));
     }
   }
-  if (!has_rounded_ && !recipe_.all_products)
-    warn(text(op, ": no product of the first step followed the recipe. It covers `linear`, and not `matmul`"));
+  if (!has_rounded_ && (!recipe_.all_products || !recipe_.layers.empty())) {
+    warn(text(op, ": no product of the first step followed the recipe",
+              recipe_.all_products ? "" : ". It covers `linear`, and not `matmul`"));
+  }
 }
 
 bool RecipePolicy::wants_loss_scale() const {

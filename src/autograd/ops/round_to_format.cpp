@@ -55,7 +55,19 @@ Array room_for_scales(const kind::Round& op, const Shape& shape, int axis, Devic
   return with_axis_order(axis == 2 ? Shape{1, 2} : Shape{2, 1}, blocks, DType::f32, device);
 }
 
+/// `which` tells apart the operands that would otherwise see the same state.
+Array draw_key(Device device, std::int64_t which) {
+  if (!rounding_spares_generator()) return draw(RandomOp::integer, {}, DType::i64, device, 0, 0x1p53);
+  const Bookkeeping bookkeeping;
+  return draw_from(array_of(wrap(generator_state(device)) + 1 + which), RandomOp::integer, {}, DType::i64, 0, 0x1p53);
+}
+
 }  // namespace
+
+bool& rounding_spares_generator() {
+  static constinit thread_local bool spares = false;
+  return spares;
+}
 
 Quantized round_to_format(const Array& values, std::int64_t axis, const RoundingPlan& plan) {
   const FloatInfo limits = finfo(plan.format);
@@ -94,7 +106,7 @@ Quantized round_to_format(const Array& values, std::int64_t axis, const Rounding
   }
 
   const bool draws = plan.rounding == Rounding::stochastic;
-  const Array key = draws ? draw(RandomOp::integer, {}, DType::i64, device, 0, 0x1p53) : Array();
+  const Array key = draws ? draw_key(device, 2 * static_cast<int>(plan.role.value_or(Role{})) + inner) : Array();
   const Array out = result.codes.reshaped(padded);
   if (has_scales) {
     result.step = room_for_scales(op, padded, inner, device);

@@ -15,6 +15,10 @@ struct RoundingPlan {
   std::optional<Role> role = {};  ///< with one, an observer is told
 };
 
+/// While this is on, stochastic rounding leaves the thread's generator where it is. A run that rounds then draws the
+/// same dropout as one that does not, which `compare` depends on.
+bool& rounding_spares_generator();
+
 /// Blocks run along `axis`.
 Quantized round_to_format(const Array& values, std::int64_t axis, const RoundingPlan& plan);
 
