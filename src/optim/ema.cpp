@@ -11,56 +11,90 @@ namespace mantissa::optim {
 
 using namespace detail;
 
-Ema::Ema(const Optimizer& optimizer, double decay)
-    : decay_(decay), parameters_(optimizer.parameters()), steps_(optimizer.steps_) {
+Ema::Ema(const Several& optimizers, double decay) : decay_(decay) {
   require_fraction("Ema", "decay", decay);
+  if (optimizers.empty()) fail("Ema", "got no optimizer");
   const Bookkeeping bookkeeping;
-  steps_seen_ = clone(steps_);
-  for (const Tensor& parameter : parameters_)
-    averages_.push_back(clone(precise_value(parameter).to(compute_type(parameter.dtype()))));
+  for (const Optimizer& optimizer : optimizers) {
+    Followed each{optimizer.averaged_, optimizer.steps_, clone(optimizer.steps_), optimizer.parameters(), {}};
+    for (const Tensor& parameter : each.parameters)
+      each.averages.push_back(clone(precise_value(parameter).to(compute_type(parameter.dtype()))));
+    followed_.push_back(std::move(each));
+  }
+}
+
+void Ema::require_ready(const char* op) const {
+  refuse_in_recording(op, "an Ema", "use it between steps");
+  for (const Followed& each : followed_) {
+    if (each.shared->is_swapped) fail(op, "the parameters already hold the averages: end the scope of swap_in first");
+    if (each.shared->parameters != each.parameters.size()) {
+      fail(op, "it averages ", each.parameters.size(), " parameters, but the optimizer now has ",
+           each.shared->parameters, ": make the Ema after add_group");
+    }
+  }
 }
 
 void Ema::update() {
-  refuse_in_recording("Ema::update", "an update of the averages", "call it between steps");
-  if (*is_swapped_) fail("Ema::update", "the parameters hold the averages: end the scope of swap_in first");
+  require_ready("Ema::update");
   const Bookkeeping bookkeeping;
-  convert_in_place(steps_seen_, DType::f64, steps_.device());
-  const Tensor has_stepped = steps_ != steps_seen_;
-  for (std::size_t p = 0; p < parameters_.size(); ++p) {
-    const Tensor &parameter = parameters_[p], &average = averages_[p];
-    convert_in_place(average, promote_types(average.dtype(), parameter.dtype()), parameter.device());
-    average += where(has_stepped.to(parameter.device()), (1 - decay_) * (precise_value(parameter) - average), 0.0);
+  for (const auto& [shared, steps, steps_seen, parameters, averages] : followed_) {
+    convert_in_place(steps_seen, DType::f64, steps.device());
+    const Tensor has_stepped = steps != steps_seen;
+    for (std::size_t p = 0; p < parameters.size(); ++p) {
+      const Tensor &parameter = parameters[p], &average = averages[p];
+      convert_in_place(average, promote_types(average.dtype(), parameter.dtype()), parameter.device());
+      average += where(has_stepped.to(parameter.device()), (1 - decay_) * (precise_value(parameter) - average), 0.0);
+    }
+    steps_seen.copy_(steps);
   }
-  steps_seen_.copy_(steps_);
 }
 
-// A master counts only while it rounds to its weight, so it is passed over meanwhile, and counts again afterwards.
-Ema::Swap::Swap(const Ema& ema) : parameters_(ema.parameters_), is_swapped_(ema.is_swapped_) {
-  refuse_in_recording("Ema::swap_in", "a swap of the weights", "swap around the call");
-  if (*is_swapped_) fail("Ema::swap_in", "the parameters already hold the averages");
+Ema::Swap::Swap(const Ema& ema) {
+  ema.require_ready("Ema::swap_in");
   const Bookkeeping bookkeeping;
-  std::vector<Tensor> averages;
-  for (std::size_t p = 0; p < parameters_.size(); ++p) {
-    own_values_.push_back(clone(parameters_[p].detach()));
-    averages.push_back(ema.averages_[p].to(parameters_[p].device()));
+  for (const Followed& each : ema.followed_) {
+    optimizers_.push_back(each.shared);
+    for (const Tensor& parameter : each.parameters) {
+      for (const Tensor& tensor : {parameter, weight_state(parameter).remainder}) {
+        if (tensor.defined()) own_values_.emplace_back(tensor, clone(tensor));
+      }
+    }
   }
-  for (std::size_t p = 0; p < parameters_.size(); ++p) parameters_[p].copy_(averages[p]);
-  *is_swapped_ = true;
+  try {
+    for (const Followed& each : ema.followed_) {
+      for (std::size_t p = 0; p < each.parameters.size(); ++p) {
+        const Tensor& parameter = each.parameters[p].copy_(each.averages[p]);
+        if (weight_state(parameter).remainder.defined()) keep_remainder(parameter, each.averages[p].to(DType::f32));
+      }
+    }
+  } catch (...) {
+    restore();
+    throw;
+  }
+  for (const std::shared_ptr<AveragedState>& each : optimizers_) each->is_swapped = true;
+}
+
+void Ema::Swap::restore() const {
+  for (const std::shared_ptr<AveragedState>& each : optimizers_) each->is_swapped = false;
+  const Bookkeeping bookkeeping;
+  for (const auto& [tensor, own] : own_values_) tensor.copy_(own);
 }
 
 Ema::Swap::~Swap() {
-  *is_swapped_ = false;
-  const Bookkeeping bookkeeping;
   try {
-    for (std::size_t p = 0; p < parameters_.size(); ++p) parameters_[p].copy_(own_values_[p]);
+    restore();
   } catch (const std::exception& error) {
-    warn(text("Ema: the parameters could not get their values back: ", error.what()));
+    warn(error.what());
   }
 }
 
 StateDict Ema::tensors() const {
-  StateDict all{{"step_count", steps_seen_}};
-  for (std::size_t p = 0; p < averages_.size(); ++p) all.set(text("average.", p), averages_[p]);
+  StateDict all;
+  std::size_t p = 0;
+  for (std::size_t i = 0; i < followed_.size(); ++i) {
+    all.set(text("step_count.", i), followed_[i].steps_seen);
+    for (const Tensor& average : followed_[i].averages) all.set(text("average.", p++), average);
+  }
   return all;
 }
 

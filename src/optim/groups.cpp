@@ -46,6 +46,7 @@ std::size_t Optimizer::add_group(const std::vector<Tensor>& parameters, const Gr
   indices_.merge(indices);
   parameters_.insert(parameters_.end(), parameters.begin(), parameters.end());
   state_.resize(parameters_.size());
+  averaged_->parameters = parameters_.size();
   groups_.push_back(std::move(added));
   ++revision_;
   return groups_.size() - 1;
@@ -100,6 +101,7 @@ Tensor Optimizer::schedule_factor() const {
 double Optimizer::current_lr(std::size_t index) const { return lr(index) * (schedule_ ? schedule_factor().item() : 1); }
 
 Tensor Optimizer::prepare() {
+  if (averaged_->is_swapped) fail(name_, "the parameters hold the averages of an Ema: end the scope of swap_in first");
   const Device device = parameters_.front().device();
   convert_in_place(steps_, DType::f64, device);
   for (const Group& g : groups_) convert_in_place(g.learning_rate, DType::f64, device);

@@ -15,6 +15,12 @@ class Transaction;
 /// An optimizer's tensors for one parameter, by name.
 using ParameterState = std::map<std::string, Tensor, std::less<>>;
 
+/// What an optimizer shares with its averages, which may outlive it.
+struct AveragedState {
+  std::size_t parameters = 0;
+  bool is_swapped = false;  ///< the parameters hold the averages
+};
+
 /// The outcome of one forward and backward pass.
 struct Evaluation {
   double loss = 0;
@@ -139,6 +145,7 @@ class Optimizer {
   State registered_;
   Schedule schedule_;
   Tensor steps_;
+  std::shared_ptr<detail::AveragedState> averaged_ = std::make_shared<detail::AveragedState>();
   std::uint64_t revision_ = 0;  // counts new groups and schedules, which outdate a recorded program
 };
 
@@ -192,7 +199,9 @@ struct OptimizerAccess {
   static bool step_with(optim::ClosureOptimizer& optimizer, const std::function<Evaluation()>& evaluate) {
     return optimizer.step_with(evaluate);
   }
-  static std::uint64_t revision(const optim::Optimizer& optimizer) { return optimizer.revision_; }
+  static std::uint64_t revision(const optim::Optimizer& optimizer) {
+    return optimizer.revision_ + (optimizer.averaged_->is_swapped ? std::uint64_t{1} << 32 : 0);
+  }
   static const optim::Schedule& schedule(const optim::Optimizer& optimizer) { return optimizer.schedule_; }
   static const std::string& name(const optim::Optimizer& optimizer) { return optimizer.name_; }
 };

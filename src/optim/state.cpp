@@ -140,6 +140,7 @@ void Optimizer::load_state_dict(const StateDict& state) {
   }
   if (!other_kind.empty()) fail(op, other_kind);
   for (const auto& [key, tensor] : state) {
+    if (key.starts_with("registered.") || key.find(own_shape) != std::string::npos) continue;
     if (key == "step_count" || key.ends_with(".lr") || key.ends_with(".step")) {
       if (tensor.dim() == 0) require_at_least(op, key.c_str(), tensor.item(), 0);
     }

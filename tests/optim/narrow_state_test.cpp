@@ -33,6 +33,7 @@ struct ByRows : optim::Optimizer {
   }
 
   Tensor count = register_state("count", zeros({}, DType::i64));
+  Tensor log_rate = register_state("lr", full({}, -3));
   int64_t columns = 1;
   bool throws = false, rebinds = false;
 };
@@ -191,16 +192,19 @@ TEST_CASE("ema: follows the master of a 16-bit weight, and a swap leaves the tra
   const Tensor w = parameter(ones({2}));
   amp::Precision precision("bf16-true");
   precision.setup({w});
-  optim::SGD sgd({w}, {.lr = 0x1p-12});
-  optim::Ema ema(sgd, 0.5);
+  optim::SGD sgd({w}, {.lr = 0x1p-12}), idle({parameter(ones({1}))});
+  optim::Ema ema({sgd, idle}, 0.5);
+  const auto step = precision.compile(sgd, [&] { return sum(w); });
   double master = 1, average = 1;
   for (int i = 0; i < 12; ++i) {
-    precision.step(sgd, [&] { return sum(w); });
+    step();
     ema.update();
     ema.update();  // no step has come between
     average = (average + (master -= 0x1p-12)) / 2;
     const auto swap = ema.swap_in();
     CHECK_EQ(values(w), values(full({2}, average, DType::bf16)));
+    CHECK_EQ(values(sgd.state_dict().at("master.0")), Values(2, average));
+    CHECK_ERROR(step(), "SGD", "swap_in");
     CHECK_ERROR(ema.update(), "swap_in");
     CHECK_ERROR(ema.swap_in(), "already");
   }
@@ -208,4 +212,6 @@ TEST_CASE("ema: follows the master of a 16-bit weight, and a swap leaves the tra
   CHECK_EQ(values(sgd.state_dict().at("master.0")), Values(2, master));
   CHECK_ERROR(optim::Ema(sgd, 1), "decay", "is 1");
   CHECK_ERROR(ema.load_state_dict(sgd.state_dict()), "average.0");
+  idle.add_group({parameter(ones({1}))});
+  CHECK_ERROR(ema.update(), "1 parameters", "has 2");
 }
