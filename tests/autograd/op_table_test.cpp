@@ -40,7 +40,7 @@ std::string op_name(const OpRow& row) { return row.name.substr(0, row.name.find(
 
 /// Older GPUs have no bf16 products.
 bool can_run(const OpRow& row, DType dtype, Device device) {
-  return row.gives != Gives::floating || has_products(device, dtype);
+  return (row.gives != Gives::floating && row.name != "einsum") || has_products(device, dtype);
 }
 
 Tensors make_inputs(const OpRow& row, const Inputs& inputs, DType dtype, Device device) {
