@@ -29,7 +29,7 @@ static StateDict add_adapters(nn::Module& model, int64_t rank) {
 static void load_adapters(nn::Module& model, const StateDict& adapters, const std::string& path) {
   const StateDict saved = io::load(path);
   for (const auto& [key, parameter] : adapters) {
-    if (!saved.contains(key)) throw std::runtime_error(path + " is no adapter for this model: it lacks " + key);
+    if (!saved.contains(key)) throw std::runtime_error((path + " is no adapter for this model: it lacks ").append(key));
     if (key.ends_with("lora_A.weight") && saved.at(key).dim() == 2 && saved.at(key).size(0) != parameter.size(0))
       throw support::UsageError(path + " needs --rank " + std::to_string(saved.at(key).size(0)));
   }

@@ -74,7 +74,7 @@ struct LlamaBlock : nn::Callable<LlamaBlock> {
 
 /// Throws std::runtime_error for what this file's model would compute differently from the config's.
 LlamaSizes sizes_from(const nlohmann::json& config) {
-  auto optional = [](const nlohmann::json& object, const char* key, auto otherwise) {
+  auto optional = [](const nlohmann::json& object, const char* key, const auto& otherwise) {
     try {
       return object.contains(key) && !object[key].is_null() ? object[key].get<decltype(otherwise)>() : otherwise;
     } catch (const nlohmann::json::type_error&) {

@@ -75,6 +75,7 @@ Tensor jacobian_of(const char* op, const OfTensor& f, const Tensor& x) {
   if (at.value.numel() == 0) return expand(at.pulled_back(zeros_like(at.value), at.keeps_history), shape);
   const Tensor places = reshape(arange(at.value.numel(), DType::i64, at.value.device()), at.value.shape());
   std::vector<Tensor> rows;
+  rows.reserve(places.numel());
   for (int64_t i = 0; i < places.numel(); ++i)
     rows.push_back(at.pulled_back((places == i).to(at.value.dtype()), at.keeps_history));
   return reshape(stack(std::move(rows)), shape);

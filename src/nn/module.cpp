@@ -85,7 +85,7 @@ std::vector<std::pair<std::string, Module&>> Module::named_modules() const {
   const std::function<void(const std::string&, Module&)> add = [&](const std::string& path, Module& module) {
     if (!seen.insert(module.state_.get()).second) return;
     result.emplace_back(path, module);
-    for (const auto& [name, child] : module.state_->children) add(path.empty() ? name : path + "." + name, *child);
+    for (const auto& [name, child] : module.state_->children) add(path.empty() ? name : text(path, ".", name), *child);
   };
   add("", const_cast<Module&>(*this));
   return result;

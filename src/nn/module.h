@@ -117,7 +117,7 @@ class Module {
 ///     };
 ///     auto [y, weights] = block(x, mask);
 template <class Self>
-class Callable : public Module {
+class Callable : public Module {  // NOLINT(bugprone-crtp-constructor-accessibility): a model may derive from another
  public:
   /// Runs `forward`.
   template <class... Arguments>

@@ -19,7 +19,7 @@ std::string in_thousands(std::int64_t count) {
 
 /// Its type, in which a function such as "&(tanh(Tensor const&))" is only "tanh".
 std::string short_name(const Module& module) {
-  const std::string name = type_name(typeid(module));
+  std::string name = type_name(typeid(module));
   const std::size_t address = name.find("<&");
   if (address == std::string::npos) return name;
   const std::size_t start = name.find_first_not_of("<&(", address);
@@ -52,7 +52,7 @@ std::string to_string(const Module& module) {
   }
   std::string result;
   for (const auto& [line, count] : lines)
-    result += line + std::string(count.empty() ? 0 : widest + 2 - line.size() - count.size(), ' ') + count + '\n';
+    result += text(line, std::string(count.empty() ? 0 : widest + 2 - line.size() - count.size(), ' '), count, "\n");
   return text(result, in_thousands(values_in(module, false)), " parameters, of which ",
               in_thousands(values_in(module, true)), " are trainable");
 }

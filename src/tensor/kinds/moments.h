@@ -21,7 +21,7 @@ struct MeanCode {
     return round_stochastically(mean / where(amax > 0.0, amax, 1.0) * 448.0, fraction, format_of(DType::f8e4m3));
   }
   template <class T>
-  MANTISSA_SHARED static T value(T code, T amax) {
+  MANTISSA_SHARED static T value(const T& code, const T& amax) {
     return code * (amax * (1.0 / 448));
   }
 };
