@@ -76,7 +76,7 @@ struct LlamaBlock : nn::Callable<LlamaBlock> {
 LlamaSizes sizes_from(const nlohmann::json& config) {
   auto optional = [](const nlohmann::json& object, const char* key, const auto& otherwise) {
     try {
-      return object.contains(key) && !object[key].is_null() ? object[key].get<decltype(otherwise)>() : otherwise;
+      return object.contains(key) && !object[key].is_null() ? object.value(key, otherwise) : otherwise;
     } catch (const nlohmann::json::type_error&) {
       throw std::runtime_error(std::string(key) + " cannot be " + object[key].dump());
     }
