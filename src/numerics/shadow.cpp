@@ -169,6 +169,7 @@ void Shadow::try_update(const Call& call, std::size_t index, std::vector<Trial>&
       std::ranges::find_if(parameters_, [&](const auto& named) { return array_of(named.second).is_same_view(weight); });
   if (found == parameters_.end()) return;
   if (remainder_kind(state[Update::remainder]) == Remainder::random_key) return;
+  if (state[Update::moment_scales]) return;  // a sample of 8-bit moments would part them from their blocks' scales
   const std::size_t parameter = std::distance(parameters_.begin(), found);
   const Array before = precise_sample(parameter);
   const Array exact = clone(before);
@@ -182,7 +183,7 @@ void Shadow::try_update(const Call& call, std::size_t index, std::vector<Trial>&
           call.kind,
           call.compute,
           {&exact, nullptr, sample(state[Update::first_moment]), sample(state[Update::second_moment]),
-           sample(state[Update::step_count]), nullptr, gradient},
+           sample(state[Update::step_count]), nullptr, nullptr, gradient},
           {sample(call.in[Update::learning_rate]), apply, sample(call.in[Update::unscale]),
            sample(call.in[Update::clip]), gradient}});
   trials.push_back({parameter, before, exact});

@@ -189,6 +189,20 @@ TEST_CASE("numerics: lost updates and a cut graph are traced to their parameters
   CHECK_EQ(lost([&] { w -= 1e-3 * w.grad(); }), 1);
   optim::SGD sgd({w}, {.lr = 1e-3});
   CHECK_LT(lost([&] { sgd.step(); }), 1e-3);
+
+  for (const optim::Moments moments : {optim::Moments::f32, optim::Moments::bf16, optim::Moments::block8}) {
+    const Tensor v = parameter(ones({2000}));
+    optim::AdamW adam({v}, {.moments = moments});
+    const amp::Watch watch({v});
+    for (int step = 0; step < 3; ++step) {
+      adam.zero_grad();
+      sum(v).backward();
+      adam.step();
+    }
+    const std::optional<double> share = watch.report().parameters.at(0).update_lost;
+    CHECK_EQ(share.has_value(), moments != optim::Moments::block8);
+    CHECK_LT(share.value_or(0), 1e-3);
+  }
 }
 
 TEST_CASE("numerics: faults that start late, or between the watched steps") {
