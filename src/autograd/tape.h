@@ -51,6 +51,7 @@ struct Entry : std::enable_shared_from_this<Entry> {
   DType grad_dtype;  // the result's dtype, unless the gradient should skip a rounding (see `cast`)
   Device device;
   bool is_cast = false;
+  bool is_users = false;  // its backward is that of a `Function`
   bool released = false;  // an earlier backward has freed `saved`
 
   std::shared_ptr<class Recomputation> recomputation;  // set while `recompute` has taken the saved arrays away

@@ -33,25 +33,31 @@ Walk::Walk(const char* op, const Tensor& output, const GradOptions& options, std
 }
 
 void Walk::run(bool is_loss) {
+  start(is_loss);
+  for (Node& node : nodes) visit(node);
+}
+
+void Walk::start(bool is_loss) {
   plan();
   announce_backward(output_, is_loss, modes_.previous().place);
   add(nodes.front(), seed());  // which is 1 for a loss
-  for (Node& node : nodes) {
-    if (node.slices && !pass_parts_on(node)) node.join_slices();
-    if (!node.grad.defined()) continue;
-    Entry& entry = *node.entry;
-    if (array_of(node.grad).dtype() != entry.grad_dtype) node.grad = node.grad.to(entry.grad_dtype);
-    if (Observer* observer = observing()) observer->reaches(entry, node.grad);
-    if (!node.runs) continue;
+}
 
-    const Tensor grad = node.is_target ? node.grad : std::move(node.grad);
-    if (entry.recomputation) restore_saved_values(entry);
-    Backward context(*this, entry, grad, node.first_edge);
-    entry.backward(context);  // the chain rule for one op, which calls `give` for each input
-    if (!options_.retain_graph && !options_.create_graph && !entry.saved.empty()) {
-      entry.saved.clear();
-      entry.released = true;
-    }
+void Walk::visit(Node& node) {
+  if (node.slices && !pass_parts_on(node)) node.join_slices();
+  if (!node.grad.defined()) return;
+  Entry& entry = *node.entry;
+  if (array_of(node.grad).dtype() != entry.grad_dtype) node.grad = node.grad.to(entry.grad_dtype);
+  if (Observer* observer = observing()) observer->reaches(entry, node.grad);
+  if (!node.runs) return;
+
+  const Tensor grad = node.is_target ? node.grad : std::move(node.grad);
+  if (entry.recomputation) restore_saved_values(entry);
+  Backward context(*this, entry, grad, node.first_edge);
+  entry.backward(context);  // the chain rule for one op, which calls `give` for each input
+  if (!options_.retain_graph && !options_.create_graph && !entry.saved.empty()) {
+    entry.saved.clear();
+    entry.released = true;
   }
 }
 

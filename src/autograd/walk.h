@@ -31,6 +31,9 @@ class Walk {
   Walk(const char* op, const Tensor& output, const GradOptions& options, std::uint64_t oldest = 0);
   /// Leaves the gradients of the targets in their nodes. `is_loss` tells `backward` from `grad`.
   void run(bool is_loss);
+  /// Its two halves: the seed, and then one node after another, once all ops that used that node's result have run.
+  void start(bool is_loss);
+  void visit(Node& node);
 
   std::vector<Node> nodes;  // in reverse topological order, so the output's comes first
 

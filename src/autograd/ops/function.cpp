@@ -40,6 +40,7 @@ Tensor Function::operator()(std::vector<Tensor> inputs) const {
   Tensor y = returned.detach();  // forward may have returned one of its inputs
   Entry* entry = put_on_tape(y, name.c_str(), std::vector<const Tensor*>(present.begin(), present.end()));
   if (!entry) return y;
+  entry->is_users = true;
   for (const Tensor& tensor : context.saved_) {
     const bool is_result = Access::state(tensor) == Access::state(returned) && !returned.requires_grad();
     entry->save(is_result ? y : tensor);
