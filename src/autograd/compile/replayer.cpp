@@ -183,14 +183,14 @@ void Replayer::lend(Replay& replay) const {
 }
 
 Results Replayer::run(Arguments arguments, std::optional<Device> device,
-                      const std::function<Traced(const Tensors&)>& function) {
+                      const std::function<Traced(const Tensors&)>& function, const Gate& gate) {
   if (!replays_.empty()) reclaim(replays_.front());
   const auto found = std::ranges::find_if(replays_, [&](const Replay& replay) { return replay.suits(arguments); });
   if (found != replays_.begin() && !has_small_results(replays_.front())) replays_.front().spare_results.clear();
   if (found != replays_.end() && found->is_confirmed) {
     recordings_for_variables_ = 0;
     replays_.splice(replays_.begin(), replays_, found);
-    return play(replays_.front(), arguments);
+    return play(replays_.front(), arguments, gate);
   }
   const Tensors given(arguments.begin(), arguments.end());  // the function may change the vector that they are in
   const bool is_for_variables =
@@ -205,7 +205,7 @@ Results Replayer::run(Arguments arguments, std::optional<Device> device,
   record(given, device, function);
   if (is_second_look ? !confirm() : is_for_variables) warn_if_never_replayed();
   if (replays_.size() > most_programs) replays_.pop_back();
-  return play(replays_.front(), given);
+  return play(replays_.front(), given, gate);
 }
 
 // No handle hears of it when two vectors swap their buffers, or when an index moves on. So a program that assigns
@@ -222,7 +222,7 @@ bool Replayer::confirm() {
   return true;
 }
 
-Results Replayer::play(Replay& replay, Arguments arguments) {
+Results Replayer::play(Replay& replay, Arguments arguments, const Gate& gate) {
   const Code& code = replay.program.code();
   if (replay.differentiates) require_independent(arguments, replay.program);
   backend(code.device).poll();
@@ -246,7 +246,9 @@ Results Replayer::play(Replay& replay, Arguments arguments) {
          " in two ways, and writes it through one while it still needs the other: pass a clone, or assign a new tensor "
          "in place of the write");
   }
-  replay.program.run(inputs_, workspace_);
+  replay.program.bind(workspace_);
+  if (gate && !gate(replay)) return nullptr;
+  replay.program.run(inputs_);
   lend(replay);
   Results results = copy_results(replay);
   for (std::size_t i = 0; i < arguments.size(); ++i) {

@@ -64,8 +64,12 @@ class Replayer {
     Tensors lent;
   };
 
-  /// Replays the program that suits the arguments, which `function` records if there is none.
-  Results run(Arguments arguments, std::optional<Device> device, const std::function<Traced(const Tensors&)>& function);
+  /// Has the last word on a program that is about to run.
+  using Gate = std::function<bool(Replay&)>;
+  /// Replays the program that suits the arguments, which `function` records if there is none. If a `gate` turns that
+  /// program away, nothing runs, and the result is null.
+  Results run(Arguments arguments, std::optional<Device> device, const std::function<Traced(const Tensors&)>& function,
+              const Gate& gate = {});
 
   /// That of the latest run.
   const Replay& latest() const;
@@ -80,7 +84,7 @@ class Replayer {
   bool confirm();
   void warn_if_never_replayed();
   void require_independent(Arguments arguments, const Program& program);
-  Results play(Replay& replay, Arguments arguments);
+  Results play(Replay& replay, Arguments arguments, const Gate& gate);
   void lend(Replay& replay) const;
 
   std::list<Replay> replays_;  // the latest first

@@ -111,12 +111,20 @@ const Array* Program::overwritten_input(std::span<const Array* const> inputs) {
   return nullptr;
 }
 
-void Program::bind(char* workspace) {
-  for (const Buffer& buffer : code_.buffers) {
-    if (buffer.home == Home::workspace) buffer.stand_in->data = workspace + buffer.offset;
+void Program::bind(const Array& workspace) {
+  if (std::exchange(workspace_, workspace.data<char>()) != workspace.data<char>()) {
+    for (const Buffer& buffer : code_.buffers) {
+      if (buffer.home == Home::workspace) buffer.stand_in->data = workspace_ + buffer.offset;
+    }
+    graph_ = {};
   }
-  workspace_ = workspace;
-  graph_ = {};
+  bind_weight_casts();
+  // The first run also makes handles and plans, which cannot be made while a graph is being captured.
+  if (!code_.device.is_cuda() || Tap::active() || scratch_ != Scratch::planned) {
+    launch_ = Launch::one_by_one;
+  } else {  // kernels report their errors to the thread that captured them
+    launch_ = graph_ && graph_thread_ == std::this_thread::get_id() ? Launch::known_graph : Launch::new_graph;
+  }
 }
 
 // These casts are up to date, unless it is the first step or someone else has written a weight.
@@ -130,9 +138,7 @@ void Program::bind_weight_casts() {
   }
 }
 
-void Program::run(std::span<const Array* const> inputs, const Array& workspace) {
-  if (workspace.data<char>() != workspace_) bind(workspace.data<char>());
-  bind_weight_casts();
+void Program::run(std::span<const Array* const> inputs) {
   const bool stages = code_.device.is_cuda();  // a graph freezes its pointers
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     const Array& input = *inputs[i];
@@ -162,14 +168,12 @@ void Program::run(std::span<const Array* const> inputs, const Array& workspace) 
 
 void Program::run_calls() {
   Backend& device = backend(code_.device);
-  if (code_.device.is_cuda() && !Tap::active()) {
-    // The first run also makes handles and plans, which cannot be made while a graph is being captured.
-    if (scratch_ != Scratch::planned) return measure_scratch(device);
-    const std::thread::id thread = std::this_thread::get_id();  // kernels report their errors to it
-    if (!graph_ || graph_thread_ != thread) graph_ = capture(device);
-    graph_thread_ = thread;
-    if (graph_) return graph_();
+  if (code_.device.is_cuda() && !Tap::active() && scratch_ != Scratch::planned) return measure_scratch(device);
+  if (launch_ == Launch::new_graph) {
+    graph_ = capture(device);
+    graph_thread_ = std::this_thread::get_id();
   }
+  if (launch_ != Launch::one_by_one && graph_) return graph_();
   for (const Call* call : launches_) Tap::pass(*call, device);
 }
 

@@ -1,6 +1,7 @@
 // A recording that has been optimised, and can be run again and again.
 #pragma once
 
+#include <algorithm>
 #include <span>
 #include <thread>
 
@@ -31,11 +32,20 @@ class Program {
   /// On a GPU, the first run shows how much working memory each kernel takes, and a graph needs that in the workspace.
   /// Call this before a run. It returns whether it planned the workspace anew, which moves the results.
   bool plan_scratch();
-  /// Runs on inputs that are laid out as those of the recording. The results are in `workspace` until its next use.
-  void run(std::span<const Array* const> inputs, const Array& workspace);
+  /// Gives it the memory for its next run. The results are in `workspace` until its next use.
+  void bind(const Array& workspace);
+  /// Runs on inputs that are laid out as those of the recording.
+  void run(std::span<const Array* const> inputs);
+
+  /// How a run gets its calls to the device.
+  enum class Launch : std::uint8_t { one_by_one, new_graph, known_graph };
+  /// The best way that is open to the next run, once it is bound.
+  Launch launch() const { return launch_; }
+  /// Holds the next run to a way that is no better than this.
+  void limit_launch(Launch most) { launch_ = std::min(launch_, most); }
+  void drop_graph() { graph_ = {}; }
 
  private:
-  void bind(char* workspace);
   void bind_weight_casts();
   void run_calls();
   void measure_scratch(Backend& device);
@@ -65,6 +75,7 @@ class Program {
   std::vector<Array> shared_casts_;  // held during a run, because another thread may replace a weight's cast
   std::vector<Array> staged_;        // on a GPU, copies of the inputs at fixed addresses
   enum class Scratch : std::uint8_t { unknown, measured, planned } scratch_ = Scratch::unknown;
+  Launch launch_ = Launch::one_by_one;
   std::function<void()> graph_;
   std::thread::id graph_thread_;
 };
