@@ -19,12 +19,17 @@ void fault(const std::string& what);
 
 // ---- runtime.cpp and streams.cpp. Work runs only when the host waits for it, so a missing wait gives a wrong answer.
 
-/// The GPUs have capabilities 9.0, 8.9, 8.0, 7.5 and 7.0. EMULATOR_CAPABILITY, such as 75, replaces the first.
+/// The GPUs have capabilities 9.0, 8.9, 8.0, 7.5 and 7.0. EMULATOR_CAPABILITY, such as 75, replaces the first, and
+/// with EMULATOR_ALIKE all are as the first.
 constexpr int devices = 5;
 int capability(int index);
 int current_device();
 /// Queues work on a stream, which must belong to the current device.
 cudaError_t enqueue(cudaStream_t stream, std::function<void()> work);
+bool is_captured(cudaStream_t stream);
+/// Runs the stream's work so far without counting a wait, or if that goes into a graph, runs the graph at each launch.
+/// This is for work that another process waits for.
+void run_promptly(cudaStream_t stream);
 /// Is called just after a capture has begun, for a test to play another thread.
 extern std::function<void()> on_capture;
 

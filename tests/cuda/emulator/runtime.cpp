@@ -79,6 +79,7 @@ CUresult context_number(CUcontext context, unsigned long long* number) {
 int capability(int index) {
   constexpr int capabilities[devices] = {90, 89, 80, 75, 70};
   const char* first = std::getenv("EMULATOR_CAPABILITY");
+  if (std::getenv("EMULATOR_ALIKE")) index = 0;
   return index == 0 && first ? std::atoi(first) : capabilities[index];
 }
 
@@ -114,6 +115,7 @@ cudaError_t cudaGetDeviceCount(int* count) {
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int index) {
   std::snprintf(properties->name, sizeof properties->name, "emulated");
+  properties->uuid.bytes[0] = static_cast<char>(index);
   properties->major = capability(index) / 10;
   properties->minor = capability(index) % 10;
   // With only one, the sizes of tests make kernels loop over their grids.

@@ -15,6 +15,7 @@ struct CUgraph_st {
   int device;
   std::vector<std::function<void()>> nodes = {};
   bool is_valid = true;
+  bool runs_at_launch = false;
 };
 struct CUgraphExec_st {
   CUgraph_st graph;
@@ -27,6 +28,8 @@ struct CUstream_st {
   std::deque<std::function<void()>> queue = {};
   std::int64_t finished = 0;
   CUgraph_st* capture = nullptr;
+  bool is_forked = false;                           // into the capture that another stream began
+  std::deque<std::function<void()>> unjoined = {};  // its nodes, which run as late as they may: where it joins again
 
   std::int64_t queued() const { return finished + std::ssize(queue); }
   void run_until(std::int64_t position) {
@@ -43,6 +46,7 @@ struct CUevent_st {
   bool has_timing;
   CUstream_st* stream = nullptr;  // once it has been recorded
   std::int64_t position = 0;
+  CUgraph_st* capture = nullptr;  // in which it was recorded
 };
 
 namespace emulator {
@@ -129,6 +133,7 @@ cudaError_t enqueue(cudaStream_t handle, std::function<void()> work) {
   CUstream_st& stream = named(handle);
   if (stream.device != current_device()) return cudaErrorInvalidResourceHandle;
   if (stream.capture && !stream.capture->is_valid) return cudaErrorStreamCaptureInvalidated;
+  if (stream.is_forked) return stream.unjoined.push_back(std::move(work)), cudaSuccess;
   if (stream.capture) return stream.capture->nodes.push_back(std::move(work)), cudaSuccess;
   if (breaks_capture()) return cudaErrorStreamCaptureUnsupported;  // the graph would miss this work
   take_turn(stream);
@@ -137,6 +142,18 @@ cudaError_t enqueue(cudaStream_t handle, std::function<void()> work) {
   static const std::int64_t backlog = dry_run || std::getenv("EMULATOR_EAGER") ? 0 : 2048;
   if (std::ssize(stream.queue) > 2 * backlog) run_until(stream, stream.queued() - backlog);
   return cudaSuccess;
+}
+
+bool is_captured(cudaStream_t stream) {
+  const auto locked = lock();
+  return named(stream).capture != nullptr;
+}
+
+void run_promptly(cudaStream_t handle) {
+  const auto locked = lock();
+  CUstream_st& stream = named(handle);
+  if (stream.capture) return void(stream.capture->runs_at_launch = true);
+  run_until(stream, stream.queued());
 }
 
 }  // namespace emulator
@@ -165,6 +182,18 @@ cudaError_t cudaStreamSynchronize(cudaStream_t handle) {
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned /*flags*/) {
   const auto locked = lock();
+  if (event->capture) {  // this forks the stream into the capture, or joins a fork
+    if (event->capture != capture) return cudaErrorCapturedEvent;
+    CUstream_st& waiting = named(stream);
+    if (!waiting.capture) {
+      waiting.capture = capture;
+      waiting.is_forked = true;
+    } else if (!waiting.is_forked) {
+      auto& nodes = event->stream->unjoined;
+      for (; event->position > 0; --event->position, nodes.pop_front()) capture->nodes.push_back(nodes.front());
+    }
+    return cudaSuccess;
+  }
   if (breaks_capture()) return cudaErrorStreamCaptureIsolation;
   if (event->stream) named(stream).follow(*event->stream, event->position);
   return cudaSuccess;
@@ -217,9 +246,10 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t handle) {
   const auto locked = lock();
   CUstream_st& stream = named(handle);
   if (stream.device != event->device) return cudaErrorInvalidResourceHandle;
-  take_turn(stream);
+  if (!stream.capture) take_turn(stream);
   event->stream = &stream;
-  event->position = stream.queued();
+  event->capture = stream.capture;
+  event->position = stream.capture ? std::ssize(stream.unjoined) : stream.queued();
   return cudaSuccess;
 }
 
@@ -243,11 +273,18 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode /*
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
   const auto locked = lock();
   if (!capture || stream->capture != capture) return cudaErrorIllegalState;
-  capture = nullptr;
-  *graph = std::exchange(stream->capture, nullptr);
-  if ((*graph)->is_valid) return cudaSuccess;
+  *graph = std::exchange(capture, nullptr);
+  bool is_joined = true;
+  for (CUstream_st& each : streams().all) {
+    if (each.capture != *graph) continue;
+    is_joined &= std::exchange(each.unjoined, {}).empty();
+    each.capture = nullptr;
+    each.is_forked = false;
+  }
+  const bool is_valid = (*graph)->is_valid;
+  if (is_valid && is_joined) return cudaSuccess;
   cudaGraphDestroy(std::exchange(*graph, nullptr));
-  return cudaErrorStreamCaptureInvalidated;
+  return is_valid ? cudaErrorStreamCaptureUnjoined : cudaErrorStreamCaptureInvalidated;
 }
 
 cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
@@ -270,8 +307,10 @@ cudaError_t cudaGraphExecDestroy(cudaGraphExec_t ready) {
 cudaError_t cudaGraphLaunch(cudaGraphExec_t ready, cudaStream_t stream) {
   if (ready->graph.device != current_device()) return cudaErrorInvalidValue;
   ++counters.graph_launches;
-  return enqueue(stream, [nodes = ready->graph.nodes] {
+  const cudaError_t status = enqueue(stream, [nodes = ready->graph.nodes] {
     for (const auto& node : nodes) node();
   });
+  if (ready->graph.runs_at_launch) run_promptly(stream);
+  return status;
 }
 // NOLINTEND(readability-identifier-naming)
