@@ -118,6 +118,8 @@ void run(const kind::Routine& op, const Call& call) {
   }
 }
 
+void run(const kind::Collective& op, const Call& call) { op.channel->run(call); }
+
 bool uses_bf16_dot_product() { return chosen_set().bf16_dot_product; }
 bool uses_amx() { return chosen_set().amx; }
 

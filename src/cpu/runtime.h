@@ -74,6 +74,7 @@ void run(const kind::ScatterAdd& op, const Call& call);
 void run(const kind::Order& op, const Call& call);
 void run(const kind::Require& op, const Call& call);
 void run(const kind::Routine& op, const Call& call);
+void run(const kind::Collective& op, const Call& call);
 
 /// Whether the chosen instruction set has the AVX-512 BF16 dot product, and whether it has AMX's tiles too.
 bool uses_bf16_dot_product();

@@ -202,7 +202,7 @@ void Context::run(const Call& call) {
 
 }  // namespace detail::cuda
 
-bool cuda_available() { return detail::cuda::census().count > 0; }
+int detail::gpu_count() { return cuda::census().count; }
 
 detail::Backend& detail::cuda_backend(int index) {
   using cuda::contexts, cuda::most_devices;

@@ -1,5 +1,6 @@
 // One GPU. context.cpp has its stream and the errors that its kernels find, memory.cpp its memory and transfers,
-// graph.cpp the capture of CUDA graphs, and host.cpp what it takes to share the GPU with the host's own CUDA code.
+// graph.cpp the capture of CUDA graphs, nccl.cpp its exchanges with other ranks, and host.cpp what it takes to share
+// the GPU with the host's own CUDA code.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -94,6 +95,8 @@ class Context final : public Backend {
   Products& products();
 
  private:
+  friend class NcclLink;
+
   /// Holds the context's lock, and makes its GPU current. The host's own choice of GPU comes back afterwards.
   class Use {
    public:
@@ -207,6 +210,7 @@ void run(Context& gpu, const kind::Require& op, const Call& call);
 inline void run(Context& /*gpu*/, const kind::Routine& /*op*/, const Call& call) {
   fail(call.name, "runs only on the CPU");
 }
+inline void run(Context& /*gpu*/, const kind::Collective& op, const Call& call) { op.channel->run(call); }
 
 /// Runs in one launch some of the maps of single numbers that `calls` starts with, and returns how many.
 std::size_t run_scalar_maps(Context& gpu, std::span<const Call* const> calls);

@@ -65,6 +65,9 @@ Backend& backend(Device device);
 Backend& cpu_backend();
 /// Defined in src/cuda, by the back end or by a stub. Throws if the device cannot be used.
 Backend& cuda_backend(int index);
+int gpu_count();
+/// Makes `Device::cuda()` the GPU of the rank that has this place among those on its machine.
+void set_local_rank(int rank);
 /// Whether only a GPU can read this address. That is known once the library has used a GPU.
 bool is_gpu_memory(const void* data);
 

@@ -5,6 +5,7 @@
 
 #include "kinds/attention.h"
 #include "kinds/batch_norm.h"
+#include "kinds/collective.h"
 #include "kinds/convolve.h"
 #include "kinds/cross_entropy.h"
 #include "kinds/cumsum.h"
@@ -32,7 +33,7 @@ using Kind =
                  kind::BatchNormBackward, kind::Normalize, kind::NormalizeBackward, kind::Attention, kind::Softmax,
                  kind::SoftmaxBackward, kind::CrossEntropy, kind::CrossEntropyBackward, kind::Cumsum, kind::Order,
                  kind::Gather, kind::Scatter, kind::ScatterAdd, kind::Random, kind::Update, kind::Rescale,
-                 kind::Quantize, kind::UpdateScales, kind::Round, kind::Require, kind::Routine>;
+                 kind::Quantize, kind::UpdateScales, kind::Round, kind::Require, kind::Routine, kind::Collective>;
 
 struct Call {
   const char* name = "";       // the user's op, for errors that only the kernel can find

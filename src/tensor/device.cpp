@@ -1,11 +1,23 @@
 #include "device.h"
 
+#include <algorithm>
+#include <atomic>
 #include <charconv>
 #include <ostream>
 
+#include "backend.h"
 #include "message.h"
 
 namespace mantissa {
+namespace {
+std::atomic<int> local_rank{0};
+}
+
+void detail::set_local_rank(int rank) { local_rank = rank; }
+
+int detail::default_gpu() { return local_rank == 0 ? 0 : local_rank % std::max(gpu_count(), 1); }
+
+bool cuda_available() { return detail::gpu_count() > 0; }
 
 Device Device::cuda(int index) {
   if (index < 0) detail::fail("Device::cuda", "the index must not be negative, but is ", index);

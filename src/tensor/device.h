@@ -5,6 +5,10 @@
 
 struct CUstream_st;  // NOLINT(readability-identifier-naming): CUDA's `cudaStream_t` points to one
 
+namespace mantissa::detail {
+int default_gpu();
+}
+
 namespace mantissa {
 
 /// Where a tensor's elements live and its kernels run. The default is the CPU.
@@ -12,8 +16,9 @@ class Device {
  public:
   constexpr Device() = default;
   static constexpr Device cpu() { return {}; }
-  /// The GPU with this index. Naming a GPU does not touch it.
-  static Device cuda(int index = 0);
+  /// The GPU with this index. Naming a GPU does not touch it. The default is the first, or once there is a
+  /// `dist::World`, this rank's own.
+  static Device cuda(int index = detail::default_gpu());
   /// Reads "cpu", "cuda" or "cuda:N".
   static Device parse(const std::string& name);
 

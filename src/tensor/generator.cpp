@@ -35,13 +35,14 @@ struct Generator {
 Generator& this_generator() { return of_this_thread<Generator>(); }
 
 /// Where the state is, or during a recording, where it has to be.
-Device usual_device() {
-  const Array* current = this_generator().current;
-  const Device own = current ? current->device() : Device::cpu();
-  return recorder() ? recorder()->device().value_or(own) : own;
-}
+Device usual_device() { return recorder() ? recorder()->device().value_or(generator_device()) : generator_device(); }
 
 }  // namespace
+
+Device generator_device() {
+  const Array* current = this_generator().current;
+  return current ? current->device() : Device::cpu();
+}
 
 void seed_generator(std::uint64_t seed) {
   latest_seed = seed;

@@ -11,6 +11,9 @@ void seed_generator(std::uint64_t seed);
 /// This thread's state, i64 {seed, counter}, on `device`. It moves to whichever device draws.
 const Array& generator_state(Device device);
 
+/// Where the state is now.
+Device generator_device();
+
 /// A copy of the state, from wherever it is, and its reverse.
 Array save_generator();
 void restore_generator(const Array& saved);
