@@ -6,6 +6,7 @@
 #include "../autograd/policy/op_scope.h"
 #include "../nn/module_state.h"
 #include "../optim/narrow_weights.h"
+#include "../optim/sharding.h"
 #include "../tensor/process.h"
 #include "precision_state.h"
 
@@ -18,7 +19,7 @@ using namespace detail;
 void detail::prepare_weight(const Tensor& tensor, DType target, DType usual, const amp::PrecisionOptions& options) {
   if (!is_floating(tensor.dtype())) return;
   const Bookkeeping bookkeeping;
-  const Tensor value = precise_value(tensor);
+  const Tensor value = assembled_value(tensor);
   const bool stays = tensor.dtype() == target;
   convert_in_place(tensor, target, tensor.device());
   if (!stays) tensor.copy_(value);
@@ -27,6 +28,7 @@ void detail::prepare_weight(const Tensor& tensor, DType target, DType usual, con
   array_of(tensor).storage()->is_excluded = target != usual;
   ++array_of(tensor).storage()->revision;
   weight.remainder = {};
+  weight.shard = {};
   weight.remainder_dtype = options.weight_update == amp::WeightUpdate::kahan ? DType::bf16 : DType::f32;
   weight.rounds_at_random = options.weight_update == amp::WeightUpdate::stochastic;
   // With no scale to keep them in range, f16 gradients would be unscaled ones.
@@ -167,7 +169,8 @@ StateDict Precision::export_weights(const nn::Module& model, std::optional<DType
     for (const StateDict* kind : {&module.parameters, &module.buffers}) {
       for (const auto& [name, tensor] : *kind) {
         const bool floating = is_floating(tensor.dtype());
-        const Tensor value = floating ? precise_value(tensor).to(dtype.value_or(compute_type(tensor.dtype()))) : tensor;
+        const Tensor value =
+            floating ? assembled_value(tensor).to(dtype.value_or(compute_type(tensor.dtype()))) : tensor;
         result.set(prefix + name, clone(value));
       }
     }

@@ -14,6 +14,7 @@ void let_go(std::shared_ptr<Entry> entry) noexcept;
 /// What only a parameter needs. All but the last two say how a 16-bit weight keeps small updates.
 struct WeightState {
   Tensor remainder;
+  std::shared_ptr<struct RemainderShard> shard = {};  // takes its place under a sharded optimizer
   DType remainder_dtype = DType::f32;
   bool rounds_at_random = false;
   bool wide_gradient = false;

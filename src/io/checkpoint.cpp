@@ -9,6 +9,7 @@
 #include "../autograd/compile/variable_log.h"
 #include "../autograd/ops/creation.h"
 #include "../autograd/ops/ops.h"
+#include "../autograd/owners.h"
 #include "../tensor/generator.h"
 #include "../tensor/portable.h"
 #include "../tensor/thread_state.h"
@@ -300,7 +301,12 @@ class Checkpoint {
 
 void io::save_checkpoint(const std::string& path, const std::vector<Part>& parts) {
   const detail::Bookkeeping bookkeeping;
-  detail::Checkpoint("io::save_checkpoint", parts).save(path);
+  constexpr const char* op = "io::save_checkpoint";
+  detail::Owners*& owners = detail::Owners::latest();
+  owners = nullptr;
+  const detail::Checkpoint checkpoint(op, parts);
+  // If a part was sharded, all ranks are here, and each now has the whole of it.
+  owners ? owners->write_once(op, path, [&] { checkpoint.save(path); }) : checkpoint.save(path);
 }
 
 void io::load_checkpoint(const std::string& path, const std::vector<Part>& parts) {

@@ -99,6 +99,7 @@ class DeepCopy {
     if (original->entry) state_of(twin.requires_grad_()).entry->grad_dtype = original->entry->grad_dtype;
     if (original->weight) {
       WeightState& weight = weight_state(twin) = *original->weight;
+      weight.shard = {};  // a part of the masters is of no use to the copy
       if (weight.remainder.defined()) weight.remainder = wrap(clone(array_of(weight.remainder)));
     }
     tensors_[Access::state(twin)] = Access::state(twin);

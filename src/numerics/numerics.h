@@ -123,7 +123,7 @@ struct ParameterSummary {
   double gradient_size = 0;       ///< the mean magnitude, within a factor of 2
   bool was_written = false;
   /// How far rounding leaves its updates short, along their own direction, as a mean over the steps. None if no update
-  /// was seen, if it is rounded stochastically, or if its moments have 8 bits.
+  /// was seen, if it is rounded stochastically, if its moments have 8 bits, or if its optimizer is sharded.
   std::optional<double> update_lost = {};
 };
 

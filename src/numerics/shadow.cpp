@@ -167,7 +167,7 @@ void Shadow::try_update(const Call& call, std::size_t index, std::vector<Trial>&
   const Array& weight = *state[Update::weight];
   const auto found =
       std::ranges::find_if(parameters_, [&](const auto& named) { return array_of(named.second).is_same_view(weight); });
-  if (found == parameters_.end()) return;
+  if (found == parameters_.end() || weight_state(found->second).shard) return;
   if (remainder_kind(state[Update::remainder]) == Remainder::random_key) return;
   if (state[Update::moment_scales]) return;  // a sample of 8-bit moments would part them from their blocks' scales
   const std::size_t parameter = std::distance(parameters_.begin(), found);

@@ -33,6 +33,7 @@ class FusedOptimizer : public optim::Optimizer {
   virtual FusedRule rule(const optim::GroupOptions& group) const = 0;
 
  private:
+  friend struct OptimizerAccess;
   void update() final {}  // `plan` takes its place
   void check_group(const optim::GroupOptions& options) const final;
   void check_state(std::size_t parameter, const ParameterState& state) const final;

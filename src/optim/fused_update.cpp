@@ -7,6 +7,7 @@
 #include "gradients.h"
 #include "moments.h"
 #include "narrow_weights.h"
+#include "sharding.h"
 
 namespace mantissa::detail {
 
@@ -22,22 +23,24 @@ void FusedOptimizer::plan(const Tensor& schedule, const Tensor& apply, const Gra
     update.in = {hold(schedule.defined() ? group.learning_rate * schedule : group.learning_rate), array_if(apply),
                  array_if(factors.unscale), array_if(factors.clip)};
     for (std::size_t p = group.first; p < group.last; ++p) {
-      const TensorState& parameter = state_of(parameters_[p]);
-      if (!parameter.grad.defined()) continue;
+      if (!state_of(parameters_[p]).grad.defined()) continue;
+      const Tensor weight =
+          sharding_ ? update.temporaries.emplace_back(sharding_->own_part(parameters_[p])) : parameters_[p];
+      const TensorState& parameter = state_of(weight);
       require_same_device(name_.c_str(), *update.in[kind::Update::learning_rate], parameter.array);
       update.in.push_back(&array_of(parameter.grad));
       update.out.push_back(&parameter.array);
-      update.out.push_back(is_narrow(parameters_[p]) ? hold(remainder_for_update(parameters_[p])) : nullptr);
+      update.out.push_back(is_narrow(weight) ? hold(remainder_for_update(weight)) : nullptr);
       // Adam's two moments and its count of steps, which are zeros when they are first asked for.
       const bool is_adam = how.state[1] != nullptr;
-      if (is_adam) fit_moments(state_[p], parameters_[p], how.moments);
+      if (is_adam) fit_moments(state_[p], weight, how.moments);
       if (how.state[0]) slot(p, how.state[is_adam ? 2 : 0], is_adam);
       for (const char* name : {how.state[0], how.state[1], how.state[2], moment_scales_key}) {
         const auto found = name ? state_[p].find(name) : state_[p].end();
         update.out.push_back(found != state_[p].end() ? &array_of(found->second) : nullptr);
       }
       // If forward has cast this weight to 16 bits, the update writes that copy too, ready for the next step.
-      const Array cast = recorder() || is_narrow(parameters_[p]) ? Array() : writable_cast(parameter.array);
+      const Array cast = recorder() || sharding_ || is_narrow(weight) ? Array() : writable_cast(parameter.array);
       update.out.push_back(cast.defined() ? hold(wrap(cast)) : nullptr);
       update.out.push_back(factors.unscale.defined() || factors.clip.defined() ? &array_of(parameter.grad) : nullptr);
     }

@@ -7,7 +7,7 @@
 #include "../tensor/kernels.h"
 #include "../tensor/program/recorder.h"
 #include "checks.h"
-#include "optimizer.h"
+#include "sharding.h"
 
 namespace mantissa::optim {
 
@@ -102,6 +102,8 @@ double Optimizer::current_lr(std::size_t index) const { return lr(index) * (sche
 
 Tensor Optimizer::prepare() {
   if (averaged_->is_swapped) fail(name_, "the parameters hold the averages of an Ema: end the scope of swap_in first");
+  if (sharding_ && !sharding_->owners->are_updating)
+    fail(name_, "it is sharded, so it steps only through a Precision that has joined its World");
   const Device device = parameters_.front().device();
   convert_in_place(steps_, DType::f64, device);
   for (const Group& g : groups_) convert_in_place(g.learning_rate, DType::f64, device);

@@ -10,6 +10,8 @@ namespace mantissa::detail {
 struct GradientFactors;
 struct OptimizerAccess;
 class FusedOptimizer;
+class Owners;
+class Sharding;
 class Transaction;
 
 /// An optimizer's tensors for one parameter, by name.
@@ -84,7 +86,8 @@ class Optimizer {
   double current_lr(std::size_t group = 0) const;
 
   /// Copies of the step count, the learning rates, master weights, and each parameter's state, as "state.0.exp_avg".
-  /// Registered state is as "registered.count". One more key, such as "kind.Adam", says whose they are.
+  /// Registered state is as "registered.count". One more key, such as "kind.Adam", says whose they are. If the
+  /// optimizer is sharded, all ranks must call this together, and each gets the whole.
   StateDict state_dict() const;
   /// Restores them all, or on an error none. It refuses the state of another kind of optimizer.
   void load_state_dict(const StateDict& state);
@@ -146,6 +149,7 @@ class Optimizer {
   Schedule schedule_;
   Tensor steps_;
   std::shared_ptr<detail::AveragedState> averaged_ = std::make_shared<detail::AveragedState>();
+  std::shared_ptr<const detail::Sharding> sharding_;  // if `state_` is only this rank's part
   std::uint64_t revision_ = 0;  // counts new groups and schedules, which outdate a recorded program
 };
 
@@ -204,6 +208,10 @@ struct OptimizerAccess {
   }
   static const optim::Schedule& schedule(const optim::Optimizer& optimizer) { return optimizer.schedule_; }
   static const std::string& name(const optim::Optimizer& optimizer) { return optimizer.name_; }
+  static const Tensor& steps(const optim::Optimizer& optimizer) { return optimizer.steps_; }
+  static const Sharding* sharding(const optim::Optimizer& optimizer) { return optimizer.sharding_.get(); }
+  /// Divides its state among the owners. With none, this only checks that it could.
+  static void shard(optim::Optimizer& optimizer, const std::shared_ptr<Owners>& owners);
 };
 
 }  // namespace mantissa::detail

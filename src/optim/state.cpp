@@ -7,7 +7,7 @@
 #include "../tensor/program/recorder.h"
 #include "checks.h"
 #include "narrow_weights.h"
-#include "optimizer.h"
+#include "sharding.h"
 
 namespace mantissa::optim {
 
@@ -43,7 +43,9 @@ const Tensor& Optimizer::slot(std::size_t index, std::string_view name, bool sca
   auto found = state_[index].find(name);
   if (found == state_[index].end()) {
     const Unrecorded at_once;
-    found = state_[index].emplace(name, zeros(scalar ? Shape{} : parameter.shape(), dtype, parameter.device())).first;
+    const Shape shape =
+        sharding_ ? Shape{sharding_->parts_of(parameter).length(sharding_->owners->rank)} : parameter.shape();
+    found = state_[index].emplace(name, zeros(scalar ? Shape{} : shape, dtype, parameter.device())).first;
   }
   convert_in_place(found->second, dtype, parameter.device());  // the parameter may have been converted since
   return found->second;
@@ -77,11 +79,11 @@ StateDict Optimizer::state_dict() const {
   for (std::size_t g = 0; g < groups_.size(); ++g)
     result.set(text("param_groups.", g, ".lr"), clone(groups_[g].learning_rate));
   for (std::size_t p = 0; p < parameters_.size(); ++p) {
-    for (const auto& [name, tensor] : state_[p]) result.set(text("state.", p, ".", name), clone(tensor));
     const Tensor& parameter = parameters_[p];
-    if (is_narrow(parameter) && weight_state(parameter).remainder.defined()) {
-      result.set(text("master.", p), precise_value(parameter));
-    }
+    for (const auto& [name, tensor] : sharding_ ? sharding_->assembled(parameter, state_[p]) : state_[p])
+      result.set(text("state.", p, ".", name), sharding_ ? tensor : clone(tensor));
+    if (is_narrow(parameter) && (weight_state(parameter).remainder.defined() || weight_state(parameter).shard))
+      result.set(text("master.", p), assembled_value(parameter));
   }
   for (const auto& [name, tensor] : registered_) result.set("registered." + name, clone(tensor));
   result.set("kind." + kind_of(*this), ones({}, DType::f64));
@@ -153,6 +155,7 @@ void Optimizer::load_state_dict(const StateDict& state) {
     copies.emplace_back(tensor, given.to(tensor.device()));
   }
   for (std::size_t p = 0; p < parameters_.size(); ++p) {
+    if (sharding_) loaded[p] = sharding_->own_part(parameters_[p], loaded[p]);
     for (auto& [name, tensor] : loaded[p])
       tensor = copies.emplace_back(place_for(state_[p], name, tensor), tensor).first;
   }
@@ -166,6 +169,7 @@ void Optimizer::load_state_dict(const StateDict& state) {
     if (!masters[p].defined()) continue;
     if (keeps_remainder(parameters_[p])) {
       keep_remainder(parameters_[p], masters[p]);
+      if (sharding_) sharding_->own_part(parameters_[p]);  // which drops the rest
     } else {
       ++dropped;
     }
