@@ -7,13 +7,13 @@ CLANG_TIDY ?= clang-tidy
 CXX_FILES = $(shell find src tests samples bench -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 ALL_HEADERS := $(patsubst %,$(DEPS)/%.path,eigen doctest json zlib)
 PROGRAMS := $(wildcard samples/*.cpp bench/lbfgs/*.cpp bench/ops/*.cpp bench/programs/small.cpp tests/fuzz/*.cpp tests/peers/*.cpp tests/package/*.cpp) \
-  tests/dist/ranks.cpp bench/gpu/measure.cpp $(WORKLOADS) $(if $(EMULATOR),bench/gpu/dry_run.cpp)
+  bench/gpu/measure.cpp $(WORKLOADS) $(if $(EMULATOR),bench/gpu/dry_run.cpp)
 TIDY_STAMPS := $(patsubst %,$(BUILD)/tidy/%.ok,$(sort $(SIMD_UNIT) $(UNITS) $(TEST_UNITS) $(SUPPORT_UNIT) $(BENCH_UNIT) \
-  $(PROGRAMS) $(EMULATOR_SOURCES) src/cuda/absent.cpp $(if $(MPI_COMMAND),src/dist/mpi.cpp)))
+  $(PROGRAMS) $(EMULATOR_SOURCES) src/cuda/absent.cpp $(if $(MPI_COMMAND),src/dist/mpi.cpp tests/dist/host/host.cpp $(RANKS_UNITS))))
 TIDY_FLAGS = -std=c++20 -iquote . -Isrc -Itests -isystem "$$(cat $(DEPS)/doctest.path)" $(ISAS:%=-DMANTISSA_WITH_%) \
   -DMANTISSA_DEPS='""' -DMANTISSA_TESTS='""' -fopenmp-simd $(JSON_FLAGS) $(ZLIB_FLAGS)
 $(BUILD)/tidy/src/linalg%: TIDY_FLAGS += $(LINALG_FLAGS)
-$(BUILD)/tidy/src/dist/mpi%: TIDY_FLAGS += $(MPI_FLAGS)
+$(BUILD)/tidy/src/dist/mpi% $(BUILD)/tidy/tests/dist/%: TIDY_FLAGS += $(MPI_FLAGS) $(CUDA_FLAGS)
 $(BUILD)/tidy/samples/embed% $(BUILD)/tidy/tests/package/%: TIDY_FLAGS += -isystem "$$(cat $(DEPS)/eigen.path)"
 $(BUILD)/tidy/src/cuda% $(BUILD)/tidy/tests/cuda% $(BUILD)/tidy/bench/gpu/dry_run%: TIDY_FLAGS += $(CUDA_FLAGS)
 $(BUILD)/tidy/%.cu.ok: TIDY_FLAGS += $(CUDA_FLAGS) $(EMULATOR_FLAGS)

@@ -1,11 +1,11 @@
 # The test program, and the runs of it under sanitizers, the emulated GPU, MPI and other platforms.
 
-.PHONY: test test-sanitized test-cuda-emulated test-mpi test-package test-platforms test-peers fuzz \
+.PHONY: test test-sanitized test-cuda-emulated test-mpi test-mpi-emulated test-package test-platforms test-peers fuzz \
   emulated-gpt emulated-ops emulated-rest emulated-old-gpu emulated-training
 
 # Tests of any GPU are in tests/cuda. Those that need the emulator, and the emulator itself, are below it.
 # A cross build has no zlib for its target, so it sets SUPPORT empty, and goes without the tests of the samples' helpers.
-NOT_LINKED := tests/fuzz/% tests/peers/% tests/package/% tests/dist/ranks.cpp $(if $(filter 0,$(CUDA)),tests/cuda/%) \
+NOT_LINKED := tests/fuzz/% tests/peers/% tests/package/% $(if $(filter 0,$(CUDA)),tests/cuda/%) \
   $(if $(SUPPORT),,tests/samples/%)
 TEST_SOURCES := $(filter-out $(NOT_LINKED),$(wildcard tests/*.cpp tests/*/*.cpp)) \
   $(if $(filter emulated,$(CUDA)),$(wildcard tests/cuda/emulator/*.cpp tests/cuda/emulator/*.cu))
@@ -52,12 +52,21 @@ emulated-training:
 	tests/cuda/follows-cpu $(EMULATED)/samples/gpt $(GPT)
 
 # Two and four ranks against one process. MPI=1 changes only one object, so this shares the build.
-$(BUILD)/ranks: $(BUILD)/obj/tests/dist/ranks.o $(LIBRARY)
+RANKS_UNITS := $(call units,$(wildcard tests/dist/ranks/*.cpp $(if $(EMULATOR),tests/dist/emulated/*.cpp)))
+HOST := $(call objects,tests/dist/host/host.cpp)
+$(call objects,$(RANKS_UNITS)) $(HOST): EXTRA = -O0 -Isrc -Itests $(CUDA_FLAGS) $(MPI_FLAGS)
+$(BUILD)/ranks: $(call objects,$(RANKS_UNITS)) $(EMULATOR) $(LIBRARY)
+	$(link)
+$(BUILD)/host: $(HOST) $(LIBRARY)
 	$(link)
 
 test-mpi:
-	$(Q)$(MAKE) MPI=1 $(BUILD)/ranks $(BUILD)/samples/gpt $(BUILD)/samples/fashion_mnist
+	$(Q)$(MAKE) MPI=1 $(BUILD)/ranks $(BUILD)/host $(BUILD)/samples/gpt $(BUILD)/samples/fashion_mnist
 	@tests/dist/run $(BUILD)
+
+test-mpi-emulated:
+	$(Q)$(MAKE) $(EMULATED_BUILD) MPI=1 $(EMULATED)/ranks
+	@tests/dist/run-emulated $(EMULATED)
 
 # Programs outside the checkout, against an installed copy, the archive and a git URL.
 test-package: all | $(DEPS)/eigen.path $(DEPS)/json.path
@@ -68,7 +77,7 @@ test-platforms: | $(DEPS)/eigen.path $(DEPS)/json.path $(DEPS)/doctest.path
 	@MAKE='$(MAKE)' tests/platforms $(BUILD) $(PLATFORMS)
 
 # Formats, files and pretrained models, against the Python libraries that `make peers` installs.
-$(BUILD)/obj/tests/peers/%.o $(BUILD)/obj/tests/fuzz/%.o $(BUILD)/obj/tests/dist/ranks.o: EXTRA = -Isrc
+$(BUILD)/obj/tests/peers/%.o $(BUILD)/obj/tests/fuzz/%.o: EXTRA = -Isrc
 PEER_PROGRAMS := $(patsubst tests/peers/%.cpp,$(BUILD)/%,$(wildcard tests/peers/*.cpp))
 $(PEER_PROGRAMS): $(BUILD)/%: $(BUILD)/obj/tests/peers/%.o $(LIBRARY)
 	$(link)

@@ -68,6 +68,7 @@ static void train(const support::Arguments& args) {
   const std::int64_t batches = (x.size(0) + batch_size - 1) / batch_size;
   optim::Adam adam(model.parameters(), {.lr = 1e-3});
   adam.set_schedule(optim::cosine(epochs * batches));
+  if (args.is_set("shard")) world.shard_optimizer(adam);
   auto loss = [&](const Tensor& batch) {
     return cross_entropy(model(index_select(x, 0, batch)), index_select(y, 0, batch));
   };
@@ -101,11 +102,13 @@ static void train(const support::Arguments& args) {
 }
 
 int main(int argc, char** argv) {
-  return support::run(argc, argv, "Trains a perceptron or a convolutional network on Fashion-MNIST.",
-                      support::training_flags(
-                          "fp32", {{"model", "mlp", "mlp (784-512-256-10) or cnn (two convolutions with batch norm)"},
-                                   {"epochs", "", "passes over the training set (default: 5, or 4 for the cnn)"},
-                                   {"data", "", "the folder with the four IDX files"},
-                                   {"generated", "", "train on generated pictures instead", support::Takes::nothing}}),
-                      train);
+  return support::run(
+      argc, argv, "Trains a perceptron or a convolutional network on Fashion-MNIST.",
+      support::training_flags(
+          "fp32", {{"model", "mlp", "mlp (784-512-256-10) or cnn (two convolutions with batch norm)"},
+                   {"epochs", "", "passes over the training set (default: 5, or 4 for the cnn)"},
+                   {"data", "", "the folder with the four IDX files"},
+                   {"shard", "", "under mpirun, divide the optimizer among the ranks", support::Takes::nothing},
+                   {"generated", "", "train on generated pictures instead", support::Takes::nothing}}),
+      train);
 }

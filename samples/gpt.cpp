@@ -202,6 +202,8 @@ static void train(const Arguments& given) {
       {.lr = args.number("lr"), .beta2 = 0.99, .weight_decay = 0.1, .moments = moments_named(args.text("moments"))});
   adam.add_group(vectors, {.weight_decay = 0});
   adam.set_schedule(optim::warmup(steps / 20, optim::cosine(std::max<int64_t>(steps - steps / 20, 1), 0.1)));
+  const bool is_sharded = args.is_set("shard");
+  if (is_sharded) world.shard_optimizer(adam);
 
   int64_t step = 0;
   std::string alphabet = corpus.alphabet;
@@ -218,8 +220,8 @@ static void train(const Arguments& given) {
   // A run replaces only its own checkpoints. That of another run is moved aside at the first save.
   bool owns_checkpoint = !resumed.empty() && support::is_same_file(resumed, checkpoint);
   auto save = [&] {
-    if (!std::exchange(owns_checkpoint, true)) support::move_aside(checkpoint);
-    io::save_checkpoint(checkpoint, parts());
+    if (world.rank() == 0 && !std::exchange(owns_checkpoint, true)) support::move_aside(checkpoint);
+    if (world.rank() == 0 || is_sharded) io::save_checkpoint(checkpoint, parts());
   };
   if (!resumed.empty()) {
     io::load_checkpoint(resumed, parts());
@@ -254,23 +256,24 @@ static void train(const Arguments& given) {
       std::printf("step %ld/%ld  loss %.6f  %.2f s\n", static_cast<long>(step), static_cast<long>(steps), report.loss(),
                   clock.seconds());
     }
-    if (world.rank() == 0 && !checkpoint.empty() && step % save_every == 0 && step < steps) save();
+    if (!checkpoint.empty() && step % save_every == 0 && step < steps) save();
   }
   const double seconds = clock.seconds();
-  if (world.rank() != 0) return;
   const double tokens_a_second = throughput.tokens_a_second();
   const auto peak_bytes = static_cast<double>(memory_stats(device).peak);
   std::fflush(stdout);  // which stays the same from run to run, but for the seconds
-  std::fprintf(stderr, "%.0f tokens a second, peak memory %.1f MB\n", tokens_a_second, peak_bytes / 1e6);
+  if (world.rank() == 0)
+    std::fprintf(stderr, "%.0f tokens a second, peak memory %.1f MB\n", tokens_a_second, peak_bytes / 1e6);
 
   for (int n = 1; step < steps && checkpoint.empty(); ++n) {
-    if (const std::string name = "gpt-" + std::to_string(n) + ".safetensors"; !std::filesystem::exists(name))
-      checkpoint = name;
+    const std::string name = "gpt-" + std::to_string(n) + ".safetensors";
+    if (world.sum(full({}, std::filesystem::exists(name))).item() == 0) checkpoint = name;
   }
   if (!checkpoint.empty()) {
     save();
     std::printf("saved step %ld: go on with --resume %s\n", static_cast<long>(step), checkpoint.c_str());
   }
+  if (world.rank() != 0) return;
   for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, SIG_DFL);
   const Tensor last = windows_at(window_starts(step, batch, places, origin, stride));
   if (!interrupted) reporter->compare([&] { return loss(slice(last, 1, 0, -1), slice(last, 1, 1)); });
@@ -310,6 +313,7 @@ int main(int argc, char** argv) {
                    {"dropout", "0", "the rate of dropout"},
                    {"lr", "1e-3", "the learning rate, after a warm-up of a twentieth of the steps"},
                    {"moments", "f32", "how AdamW keeps its moments: f32, bf16 or block8; give it again with --resume"},
+                   {"shard", "", "under mpirun, divide the optimizer among the ranks", Takes::nothing},
                    {"in-order", "", "take the windows one after another, not spread over the text", Takes::nothing},
                    {"log-every", "100", "steps between lines of output"},
                    {"checkpoint", "", "save the run to this file"},

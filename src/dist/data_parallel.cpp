@@ -1,37 +1,23 @@
 #include "data_parallel.h"
 
 #include <algorithm>
+#include <bit>
 
-#include "../amp/recipes/fp8.h"
+#include "../amp/step/step.h"
 #include "../autograd/ops/creation.h"
-#include "../autograd/ops/ops.h"
+#include "../optim/sharding.h"
 #include "../tensor/generator.h"
-#include "../tensor/kernels.h"
+#include "overlap.h"
 
 namespace mantissa::detail {
 namespace {
 
-constexpr const char* exchange_op = "Precision::step";
+constexpr const char* alike_in_a_step =
+    "their parameters' shapes or dtypes, their kind of device, their optimizers' rates or sharding, or their hook";
 
-struct GeneratorState {
-  std::uint64_t seed = 0, counter = 0;
-};
-
-GeneratorState read_generator() {
-  GeneratorState state;
-  save_generator().to_host(&state);
-  return state;
-}
-
-void write_generator(GeneratorState state, Device device) {
-  restore_generator(Array::from_host(&state, {2}, DType::i64, device));
-}
+bool is_sharded(const Sharding* sharding) { return sharding != nullptr; }
 
 }  // namespace
-
-std::string layout_of(const std::vector<Tensor>& tensors) {
-  return listed(tensors, [](const Tensor& tensor) { return text(array_of(tensor, "World")); });
-}
 
 void DataParallel::adopt(const std::vector<Tensor>& parameters, const std::vector<Tensor>& buffers) {
   for (const Tensor& parameter : parameters) parameters_.insert(Access::state(parameter));
@@ -41,124 +27,262 @@ void DataParallel::adopt(const std::vector<Tensor>& parameters, const std::vecto
   end_step();
 }
 
-void DataParallel::give_up(const char* why) { ranks_->report_failure(exchange_op, why); }
-
-void DataParallel::end_step() {
-  if (own_generator_.defined()) restore_generator(std::exchange(own_generator_, {}));
-  versions_.clear();
-  for (const Tensor& buffer : buffers_) versions_.push_back(array_of(buffer).storage()->version);
-}
-
-void DataParallel::agree(Share& share, const std::function<void()>& evaluate) {
-  // Meanwhile each rank draws from a stretch of the generator that is its own, so that dropout differs among them.
-  const Device device = share.parameters.front().device();
-  const std::uint64_t offset = static_cast<std::uint64_t>(ranks_->rank) << 48;
-  const std::int64_t failed_meetings = ranks_->failed_meetings;
-  const GeneratorState before = read_generator();
-  GeneratorState after;
-  auto abandon = [&](const char* why) {
-    if (ranks_->failed_meetings == failed_meetings) give_up(why);  // or else all know already
-    write_generator(before, device);
-  };
+void DataParallel::take_step(const std::function<void()>& step) {
+  const Scoped fresh(now_, {});
+  ranks_->has_just_failed = false;
   try {
-    for (const Tensor& parameter : share.parameters) {
-      if (parameters_.contains(Access::state(parameter))) continue;
-      fail(exchange_op, "the parameter ", array_of(parameter),
-           " may differ among the ranks: pass its model to World::join");
-    }
-    write_generator({before.seed, before.counter + offset}, device);
-    evaluate();
-    after = read_generator();  // which also waits for the device, and throws what it has found
+    step();
+    if (now_.phase == Phase::exchanging) close();
   } catch (const std::exception& error) {
-    abandon(error.what());
+    give_up(error.what());
     throw;
   } catch (...) {
-    abandon("");
+    give_up("");
     throw;
   }
-
-  Ranks::Greeting own = Ranks::greeting(exchange_op, layout_of(share.parameters) + share.optimizers);
-  own.weight = share.loss.defined() ? ranks_->weight.value_or(share.usual_weight) * share.used : 0;
-  own.seed = after.seed;
-  own.counter = after.counter >= offset ? after.counter - offset : after.counter;  // a closure may seed
-  write_generator(before, device);
-  const std::vector<Ranks::Greeting> all = ranks_->meet(own);
-
-  // Ranks with one seed go on from one place, however much each has drawn. An update may round at random, so a rank
-  // that has a seed of its own borrows that of rank 0 for it.
-  auto farthest = [&](std::uint64_t seed) {
-    GeneratorState state{seed, 0};
-    for (const Ranks::Greeting& each : all)
-      state.counter = std::max(state.counter, each.seed == seed ? each.counter : 0);
-    return state;
-  };
-  write_generator(farthest(own.seed), device);
-  own_generator_ = own.seed == all[0].seed ? Array() : save_generator();
-  if (own_generator_.defined()) write_generator(farthest(all[0].seed), device);
-
-  double total = 0;
-  for (const Ranks::Greeting& each : all) total += each.weight;
-  if (total > 0) return average(share, own.weight / total);
-  share.loss = {};
+  end_step();
 }
 
-void DataParallel::average(Share& share, double part) const {
-  // First the small things, and which gradients and statistics any rank has.
-  const Device device = share.parameters.front().device();
-  auto is_pending = [&](const Tensor& buffer) {
-    return std::ranges::any_of(share.statistics.values,
-                               [&](const auto& each) { return array_of(each.first).is_same_view(array_of(buffer)); });
-  };
-  std::vector<double> figures{part > 0 ? part * share.loss.item() : 0,
-                              share.saturated.defined() ? share.saturated.item() : 0};
-  for (const Tensor& parameter : share.parameters) figures.push_back(part > 0 && parameter.grad().defined() ? 1 : 0);
-  for (std::size_t i = 0; i < buffers_.size(); ++i) {  // outside a step's closure, a statistic is written at once
-    figures.push_back(part > 0 && is_pending(buffers_[i]) ? 1 : 0);
-    figures.push_back(array_of(buffers_[i]).storage()->version != versions_[i] ? 1 : 0);
-  }
-  const Tensor totals = tensor(figures, DType::f64);
-  ranks_->sum({array_of(totals)}, 1);
-  share.loss = totals[0].to(device);
-  if (share.fp8) share.saturated = totals[1].to(device);
+void DataParallel::evaluate(const PrecisionState& precision, const std::vector<optim::Optimizer*>& optimizers,
+                            bool is_whole, const std::function<void()>& evaluation) {
+  now_ = {.precision = &precision, .meetings_before = ranks_->meetings};
+  describe(optimizers, is_whole);
+  look_at_buffers(true);
+  now_.generator_before = generators_.separate();
+  evaluation();
+  if (is_whole) return;  // its program may hold the update too, so the second meeting comes after that
+  close();
+  if (std::ranges::any_of(now_.replica.shardings, is_sharded)) enter(Phase::awaited);
+}
 
-  const double* anyone_has = array_of(totals).data<double>() + 2;
-  std::vector<Array> arrays;
-  for (const Tensor& parameter : share.parameters) {
-    Tensor& gradient = state_of(parameter).grad;
-    const DType wide = compute_type(parameter.dtype());
-    if (*anyone_has++ == 0) {
-      gradient = {};
-      continue;
+void DataParallel::describe(const std::vector<optim::Optimizer*>& optimizers, bool is_whole) {
+  Replica& replica = now_.replica = {.buffers = buffers_, .fp8 = now_.precision->fp8.get(), .is_whole = is_whole};
+  const Device device = optimizers.front()->parameters().front().device();
+  now_.signature.add(is_whole).add(device.is_cuda());
+  for (const optim::Optimizer* optimizer : optimizers) {
+    const Sharding* sharding = OptimizerAccess::sharding(*optimizer);
+    if (sharding && sharding->owners != ranks_) fail(step_op, "the optimizer is sharded in another World");
+    now_.signature.add(std::bit_cast<std::uint64_t>(optimizer->lr())).add(sharding ? sharding->unit : 0);
+    convert_in_place(replica.step_counts.emplace_back(OptimizerAccess::steps(*optimizer)), DType::f64, device);
+    for (const Tensor& parameter : optimizer->parameters()) {
+      const Array& array = array_of(parameter);
+      if (!parameters_.contains(Access::state(parameter)))
+        fail(step_op, "the parameter ", array, " may differ among the ranks: pass its model to World::join");
+      if (array.device() != device) fail_devices(step_op, device, array.device());
+      if (sharding) Sharding::require_divisible(parameter);
+      now_.signature.add(array);
+      replica.parameters.push_back(parameter);
+      replica.shardings.push_back(sharding);
     }
-    gradient = gradient.defined() ? wrap(contiguous(convert(array_of(gradient), wide)))
-                                  : zeros(parameter.shape(), wide, device);
-    arrays.push_back(array_of(gradient));
   }
-  std::vector<std::pair<Tensor, Tensor>> statistics;
-  std::vector<std::pair<Tensor, Tensor>> written;
-  for (const Tensor& buffer : buffers_) {
-    if (*anyone_has++ != 0) statistics.emplace_back(buffer, share.statistics.value_of(buffer));
-    if (*anyone_has++ != 0) written.emplace_back(buffer, buffer);
-  }
-  for (auto* list : {&statistics, &written}) {
-    for (auto& [buffer, value] : *list) arrays.push_back(array_of(value = mantissa::clone(value.to(DType::f64))));
-  }
-  ranks_->sum(arrays, part);
-  for (auto* list : {&statistics, &written}) {
-    for (auto& [buffer, value] : *list) value = (is_floating(buffer.dtype()) ? value : round(value)).to(buffer.dtype());
-  }
-  for (const auto& [buffer, value] : written) buffer.copy_(value);
-  for (const auto& pending : share.statistics.values) {  // a statistic of no joined model stays this rank's own
-    if (std::ranges::none_of(
-            buffers_, [&](const Tensor& buffer) { return array_of(buffer).is_same_view(array_of(pending.first)); }))
-      statistics.push_back(pending);
-  }
-  share.statistics.values = std::move(statistics);
+  for (const Tensor& buffer : buffers_) now_.signature.add(array_of(buffer));
+  if (!part_.defined() || part_.device() != device) part_ = zeros({}, DType::f64, device);
+  replica.part = part_;
+}
 
-  if (!share.fp8) return;
-  std::vector<double> amaxes = share.fp8->seen_amaxes();
-  if (part == 0) std::ranges::fill(amaxes, -1);
-  share.fp8->set_seen_amaxes(ranks_->largest(amaxes));
+void DataParallel::backward(const Share& share, const Tensor& loss, const Store& store) {
+  const Overlap overlap{[&](std::vector<int> turns) { open(share, std::move(turns)); },
+                        [&](std::size_t parameter) { now_.exchange->take(parameter, share); },
+                        !now_.agreed && ranks_->meetings > now_.meetings_before};
+  overlap.backward(loss, now_.replica.parameters, store);
+}
+
+void DataParallel::average(const Share& share, Gradients& gradients) {
+  if (!now_.exchange) {  // there was no last backward to run beside
+    const std::vector<Tensor>& parameters = now_.replica.parameters;
+    std::vector<int> turns(parameters.size());
+    int turn = 0;
+    for (std::size_t p = parameters.size(); p-- > 0;) turns[p] = state_of(parameters[p]).grad.defined() ? ++turn : 0;
+    open(share, std::move(turns));
+  }
+  now_.exchange->average(share, gradients, generators_);
+}
+
+/// Works out what this rank needs, and begins the exchange. A recording cannot meet the others, so until it has heard
+/// otherwise, it takes them to need the same.
+void DataParallel::open(const Share& share, std::vector<int> turns) {
+  const Bookkeeping bookkeeping;
+  const Replica& replica = now_.replica;
+  look_at_buffers(true);
+  Plan needs{.turns = std::move(turns),
+             .written = std::vector<int>(replica.buffers.size()),
+             .amaxes = std::vector<int>(replica.fp8 ? replica.fp8->bound_count() : 0)};
+  needs.flags[Plan::has_loss] = share.has_loss;
+  needs.flags[Plan::needs_whole_gradients] =
+      share.needs_whole_gradients || !std::ranges::all_of(replica.shardings, is_sharded);
+  needs.flags[Plan::draws_on_device] =  // after the closure, which may have drawn nothing
+      now_.precision->recipe() || std::ranges::any_of(replica.parameters, [](const Tensor& parameter) {
+        return state_of(parameter).weight && weight_state(parameter).rounds_at_random;
+      });
+  for (const Tensor& buffer : replica.buffers) {
+    needs.pending.push_back(std::ranges::any_of(share.statistics.values, [&](const auto& each) {
+      return array_of(each.first).is_same_view(array_of(buffer));
+    }));
+  }
+  Proposal& proposal = now_.proposal = {with_present_needs(std::move(needs)), share.weight, share.used};
+  if (recorder()) {
+    proposal.recorded = now_.agreed.value_or(proposal.needs);
+  } else {
+    agree(proposal, nullptr);
+  }
+  now_.exchange = std::make_shared<Exchange>(*ranks_, replica, recorder() ? *proposal.recorded : *now_.agreed);
+}
+
+/// Adds the needs that can change between two replays of one program.
+Plan DataParallel::with_present_needs(Plan needs) const {
+  needs.flags[Plan::draws_on_device] |= generator_device() == now_.replica.device();
+  for (std::size_t b = 0; b < needs.written.size(); ++b) needs.written[b] |= is_written_[b];
+  for (std::size_t w = 0; w < needs.amaxes.size(); ++w) needs.amaxes[w] |= now_.replica.fp8->has_history(w);
+  return needs;
+}
+
+std::function<bool(Program&)> DataParallel::end_recording() {
+  now_.exchange = {};
+  look_at_buffers(false);  // the rest of the step has written them, but only in the recording
+  recorder()->guard(this, [this, weak = std::weak_ptr(now_.precision->replicas), plan = *now_.proposal.recorded] {
+    if (weak.expired() || !now_.precision) return false;
+    const Fp8State* fp8 = now_.replica.fp8;
+    const bool has_room = plan.turns.size() == now_.replica.parameters.size() &&
+                          plan.written.size() == buffers_.size() &&
+                          plan.amaxes.size() == (fp8 ? fp8->bound_count() : 0);
+    return has_room && (!now_.agreed || now_.agreed == plan);
+  });
+  return [this, proposal = now_.proposal](Program& program) mutable { return agree(proposal, &program); };
+}
+
+/// The first meeting. It is held again until every rank's program, if it has one, follows the plan. Says whether this
+/// one's does.
+bool DataParallel::agree(Proposal& proposal, Program* program) {
+  Greeting own(step_op, Signature(now_.signature).add(proposal.needs.amaxes.size()));
+  own.weight = ranks_->weight.value_or(proposal.usual_weight) * proposal.used * proposal.needs.flags[Plan::has_loss];
+  own.recorded = proposal.recorded ? proposal.recorded->signature() : 0;
+  own.company = proposal.company;
+  own.device = now_.replica.device().index();
+  if (program) own.launch = program->launch();
+  Plan plan = with_present_needs(proposal.needs);
+  if (own.weight == 0) {
+    plan.flags[Plan::has_loss] = 0;
+    for (std::vector<int>* list : {&plan.turns, &plan.pending}) std::ranges::fill(*list, 0);
+  }
+
+  std::vector<Greeting> all;
+  auto anyone = [&](const auto& holds) { return std::ranges::any_of(all, holds); };
+  do {
+    if (now_.agreed) plan.include(now_.agreed->entries());  // a plan only grows, so the meetings come to an end
+    own.needs = plan.signature();
+    all = ranks_->meet(own, alike_in_a_step);
+    if (anyone([&](const Greeting& each) { return each.needs != own.needs; }))
+      plan.include(ranks_->largest(plan.entries()));
+    now_.agreed = plan;
+    if (proposal.recorded && proposal.recorded != plan) return false;
+  } while (anyone(
+      [agreed = plan.signature()](const Greeting& each) { return each.recorded != 0 && each.recorded != agreed; }));
+
+  double total = 0;
+  std::vector<int> devices;
+  for (const Greeting& each : all) {
+    total += each.weight;
+    devices.push_back(each.device);
+  }
+  ranks_->has_just_failed = true;  // if connecting fails, it does so on all
+  ranks_->router->connect(devices);
+  ranks_->has_just_failed = false;
+  now_.owes_weights = now_.replica.is_whole;
+  enter(Phase::exchanging);
+  now_.replica.counts = own.weight > 0;
+  part_.fill_(own.weight > 0 ? own.weight / total : 0);
+  if (!program) return true;
+
+  // NCCL wants all ranks to capture their graphs together, and to launch only those that were captured together. So
+  // programs that have not met before run one by one, and capture if they meet again.
+  using Launch = Program::Launch;
+  const bool have_met = own.company != 0 && !anyone([&](const Greeting& each) { return each.company != own.company; });
+  const Launch common = std::ranges::min(all, {}, &Greeting::launch).launch;
+  program->limit_launch(have_met && ranks_->router->stays_on_device() ? common : Launch::one_by_one);
+  if (!have_met) {
+    proposal.company = ranks_->meetings;
+    program->drop_graph();
+  }
+  return true;
+}
+
+void DataParallel::update(const std::function<void()>& change) {
+  const bool has_shards = std::ranges::any_of(now_.replica.shardings, is_sharded);
+  if (!has_shards) return change();
+  if (!now_.replica.is_whole) {  // a hook may have thrown on some rank, and then none may update its part
+    ranks_->meet(Greeting(step_op));
+    now_.owes_weights = true;
+    enter(Phase::exchanging);
+  }
+  {
+    const Scoped updating(ranks_->are_updating, true);
+    change();
+  }
+  if (!now_.exchange) now_.exchange = std::make_shared<Exchange>(*ranks_, now_.replica, *now_.agreed);
+  now_.exchange->gather_weights();
+  if (!scatters(recorder() ? *now_.proposal.recorded : *now_.agreed)) return;
+  for (const Tensor& parameter : now_.replica.parameters) parameter.zero_grad();  // only a part of each was summed
+}
+
+void DataParallel::look_at_buffers(bool notes_writes) {
+  for (std::size_t b = 0; b < buffers_.size(); ++b) {
+    const std::uint64_t version = array_of(buffers_[b]).storage()->version;
+    if (std::exchange(versions_[b], version) != version && notes_writes) is_written_[b] = 1;
+  }
+}
+
+void DataParallel::enter(Phase phase) {
+  now_.phase = phase;
+  ranks_->is_exchanging = phase == Phase::exchanging;
+}
+
+/// The second meeting. It also levels the generators, if the device has not.
+void DataParallel::close() {
+  const Bookkeeping bookkeeping;
+  enter(Phase::awaited);
+  const bool is_separate = now_.generator_before.defined();
+  const bool is_level = now_.agreed->flags[Plan::has_loss] != 0 && now_.agreed->flags[Plan::draws_on_device] != 0;
+  Greeting own(step_op);
+  if (is_separate && !is_level) array_of(generators_.own_state(Device::cpu())).to_host(own.generator);
+  const std::vector<Greeting> all = ranks_->meet(own);
+  enter(Phase::free);
+  if (!is_separate) return;
+  if (!is_level) {
+    const Array states({ranks_->size, 2}, DType::i64, Device::cpu());
+    for (int rank = 0; rank < ranks_->size; ++rank)
+      std::ranges::copy(all[rank].generator, states.data<std::int64_t>() + 2 * rank);
+    generators_.level(wrap(states));
+  }
+  now_.generator_before = {};
+  now_.borrows_generator = is_level ? now_.replica.device() : Device::cpu();
+}
+
+void DataParallel::give_up(const char* why) {
+  const Bookkeeping bookkeeping;
+  if (now_.phase == Phase::exchanging) {
+    try {
+      Exchange rest(*ranks_, now_.replica, *now_.agreed);
+      rest.make_up_for_failure();
+      if (now_.owes_weights) rest.gather_weights();
+    } catch (const std::exception&) {
+      ranks_->abandon();  // the error that the user gets is the first
+    }
+    enter(Phase::awaited);
+  }
+  if (now_.phase == Phase::awaited && !ranks_->has_just_failed) ranks_->report_failure(step_op, why);
+  if (now_.generator_before.defined()) {
+    restore_generator(array_of(now_.generator_before));
+    if (now_.agreed) std::ranges::for_each(now_.replica.parameters, &Tensor::zero_grad);  // they are half exchanged
+  }
+  if (now_.borrows_generator) generators_.give_back(*now_.borrows_generator);
+}
+
+void DataParallel::end_step() {
+  const Bookkeeping bookkeeping;
+  if (now_.borrows_generator) generators_.give_back(*now_.borrows_generator);
+  is_written_.assign(buffers_.size(), 0);
+  versions_.resize(buffers_.size());
+  look_at_buffers(false);
 }
 
 }  // namespace mantissa::detail

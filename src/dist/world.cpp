@@ -5,6 +5,7 @@
 #include "../amp/precision_state.h"
 #include "../autograd/ops/ops.h"
 #include "../optim/narrow_weights.h"
+#include "../optim/sharding.h"
 #include "../tensor/generator.h"
 #include "../tensor/kernels.h"
 #include "../tensor/thread_state.h"
@@ -24,19 +25,21 @@ void start_together(const std::shared_ptr<Ranks>& ranks, amp::Precision& precisi
   std::vector<Tensor> tensors = parameters;
   tensors.insert(tensors.end(), buffers.begin(), buffers.end());
   for (const auto& [name, tensor] : scales) tensors.push_back(tensor);
-  const std::string layout = layout_of(tensors);
+  Signature layout;
+  for (const Tensor& tensor : tensors) layout.add(array_of(tensor, "World::join"));
   for (const Tensor& parameter : parameters) {
     if (!state.fits(parameter))
       fail("World::join", "a parameter is ", array_of(parameter), ", which does not fit ", precision.name(),
            ": call setup first");
   }
-  if (ranks->size == 1) return;
+  if (ranks->is_alone()) return;
 
   // Kernels round differently in each instruction set, which would let the replicas drift apart.
-  ranks->meet(Ranks::greeting("World::join", layout + precision.name() + to_string(state.context) + cpu_isa()));
+  ranks->meet(Greeting("World::join", layout.add(precision.name() + to_string(state.context) + cpu_isa())),
+              "their tensors' shapes or dtypes, their precision, or their instruction set (see MANTISSA_ISA)");
   for (const Tensor& tensor : tensors) {
     const bool has_remainder = is_floating(tensor.dtype()) && is_narrow(tensor);
-    const Tensor precise = has_remainder ? mantissa::clone(precise_value(tensor).to(DType::f32)) : Tensor();
+    const Tensor precise = has_remainder ? mantissa::clone(assembled_value(tensor).to(DType::f32)) : Tensor();
     ranks->broadcast(array_of(tensor));
     if (!has_remainder) continue;
     ranks->broadcast(array_of(precise));
@@ -47,13 +50,15 @@ void start_together(const std::shared_ptr<Ranks>& ranks, amp::Precision& precisi
   ranks->broadcast(random);
   restore_generator(random);
 
-  if (!state.replicas) state.replicas = std::make_shared<DataParallel>(ranks);
+  if (!state.replicas || !static_cast<DataParallel&>(*state.replicas).is_of(*ranks))
+    state.replicas = std::make_shared<DataParallel>(ranks);
   static_cast<DataParallel&>(*state.replicas).adopt(parameters, buffers);
 }
 
 }  // namespace
 
-World::World() : ranks_(std::make_shared<Ranks>()) {}
+World::World() : World(std::span<const std::byte>()) {}
+World::World(std::span<const std::byte> communicator) : ranks_(std::make_shared<Ranks>(communicator)) {}
 
 World::~World() {
   try {
@@ -76,6 +81,11 @@ void World::join(amp::Precision& precision, const std::vector<Tensor>& parameter
   start_together(ranks_, precision, parameters, {});
 }
 
+void World::shard_optimizer(optim::Optimizer& optimizer) const {
+  refuse_in_recording("World::shard_optimizer", "a change to an optimizer", "call it before the first step");
+  OptimizerAccess::shard(optimizer, ranks_->is_alone() ? nullptr : ranks_);
+}
+
 Tensor World::shard(const Tensor& batch) const {
   if (array_of(batch, "World::shard").rank() == 0) fail("World::shard", "needs rows, but got ", array_of(batch));
   return slice(batch, 0, batch.size(0) * rank() / size(), batch.size(0) * (rank() + 1) / size());
@@ -91,7 +101,7 @@ void World::broadcast(const Tensor& tensor) const {
   const Array& array = array_of(tensor, "World::broadcast");
   if (array.has_repeats()) fail("World::broadcast", "elements of the ", array, " share memory: pass a clone");
   if (size() == 1) return;
-  ranks_->meet(Ranks::greeting("World::broadcast", text(array)));
+  ranks_->meet(Greeting("World::broadcast", Signature().add(array)));
   ranks_->broadcast(array);
 }
 
@@ -101,9 +111,11 @@ Tensor World::sum(const Tensor& tensor) const {
     fail("World::sum", "needs a floating tensor, but got ", array, ": convert it to f64");
   const Array total = detail::clone(convert(array, compute_type(array.dtype())));
   if (size() == 1) return wrap(total);
-  ranks_->meet(Ranks::greeting("World::sum", text(array)));
-  ranks_->sum({total}, 1);
-  return wrap(total);
+  refuse_in_recording("World::sum", "an exchange among the ranks", "make it between steps");
+  const Array host = transfer(total, Device::cpu());
+  ranks_->meet(Greeting("World::sum", Signature().add(array)));
+  ranks_->sum(host);
+  return wrap(transfer(host, array.device()));
 }
 
 }  // namespace mantissa::dist

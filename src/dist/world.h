@@ -1,5 +1,8 @@
 #pragma once
 
+#include <span>
+#include <type_traits>
+
 #include "../amp/precision.h"
 
 namespace mantissa::detail {
@@ -14,6 +17,11 @@ class World {
  public:
   /// Starts MPI, unless the host has. Then it is the one World of this process, and its end is the end of MPI.
   [[nodiscard]] World();
+  /// The ranks of an `MPI_Comm`, in a host that starts and ends MPI itself. The World works on a copy of it.
+  template <class Communicator>
+  requires(std::is_pointer_v<Communicator> || std::is_same_v<Communicator, int>)
+      [[nodiscard]] explicit World(Communicator communicator)
+      : World(std::as_bytes(std::span(&communicator, 1))) {}
   /// Tells the others that this rank has left, so that none waits for it.
   ~World();
   World(const World&) = delete;
@@ -28,6 +36,10 @@ class World {
   void join(amp::Precision& precision, nn::Module& model);
   void join(amp::Precision& precision, const std::vector<Tensor>& parameters);
 
+  /// Divides the moments and masters of SGD, Adam or AdamW among the ranks. Each then updates only its share of the
+  /// weights, and gathers the rest. All ranks must save such an optimizer together.
+  void shard_optimizer(optim::Optimizer& optimizer) const;
+
   /// This rank's rows of a batch that all ranks have. The shares differ by at most one row, and may be empty.
   Tensor shard(const Tensor& batch) const;
   /// How much this rank's loss counts in the next steps, such as its number of items. Until it is set, that is 1, or
@@ -40,6 +52,8 @@ class World {
   Tensor sum(const Tensor& tensor) const;
 
  private:
+  explicit World(std::span<const std::byte> communicator);
+
   std::shared_ptr<detail::Ranks> ranks_;
 };
 

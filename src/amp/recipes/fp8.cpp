@@ -66,9 +66,7 @@ class Fp8State::Use final : public Quantizer {
       if (step.saturated.size() == most_counts) state_->saturated();
       step.saturated.push_back(range[1]);
       if (!layer_ || step.evaluations > 1) continue;
-      auto known = std::ranges::find(step.amaxes, layer_, [](const auto& each) { return each.first; });
-      if (known == step.amaxes.end()) known = step.amaxes.insert(known, {layer_, {}});
-      Tensor& amax = known->second[role];
+      Tensor& amax = state_->amaxes_of(layer_)[role];
       amax = amax.defined() ? maximum(amax, range[0]) : range[0];
     }
   }
@@ -190,27 +188,19 @@ void Fp8State::commit(const Tensor& apply) {
   discard();
 }
 
-std::vector<double> Fp8State::seen_amaxes() {
-  std::vector<double> all(3 * weights_.size(), -1);
-  for (std::size_t i = 0; i < weights_.size(); ++i) {
-    const auto layer = layers_.find(weights_[i].first);
-    for (const auto& [owner, amaxes] : seen.amaxes) {
-      if (layer == layers_.end() || owner != &layer->second) continue;
-      const Tensor three = stack({amaxes.begin(), amaxes.end()});
-      std::ranges::copy(where(isnan(three), INFINITY, three).to_vector<double>(), &all[3 * i]);
-    }
-  }
-  return all;
+bool Fp8State::has_history(std::size_t weight) const {
+  const auto layer = layers_.find(weights_[weight].first);
+  return layer != layers_.end() && layer->second.history.defined();
 }
 
-void Fp8State::set_seen_amaxes(const std::vector<double>& amaxes) {
-  seen.amaxes.clear();
-  for (std::size_t i = 0; i < weights_.size(); ++i) {
-    if (amaxes[3 * i] < 0) continue;
-    const Tensor three = tensor({&amaxes[3 * i], &amaxes[3 * i] + 3}, {3}, DType::f64, weights_[i].second.device());
-    seen.amaxes.push_back({layer_of(weights_[i].second), {three[0], three[1], three[2]}});
-    seen.any_product = true;
-  }
+std::array<Tensor, 3>& Fp8State::seen_amaxes(std::size_t weight) {
+  seen.any_product = true;
+  return amaxes_of(layer_of(weights_[weight].second));
+}
+
+std::array<Tensor, 3>& Fp8State::amaxes_of(Layer* layer) {
+  const auto known = std::ranges::find(seen.amaxes, layer, [](const auto& each) { return each.first; });
+  return (known != seen.amaxes.end() ? known : seen.amaxes.insert(known, {layer, {}}))->second;
 }
 
 void Fp8State::forget_pending() {

@@ -51,9 +51,11 @@ class Fp8State : public std::enable_shared_from_this<Fp8State> {
   Tensor saturated();
   /// Records those amaxes and updates the scales, if `apply` holds.
   void commit(const Tensor& apply);
-  /// Three amaxes for each bound weight, or -1 where the step has seen none and inf for NaN; and the reverse.
-  std::vector<double> seen_amaxes();
-  void set_seen_amaxes(const std::vector<double>& amaxes);
+  std::size_t bound_count() const { return weights_.size(); }
+  /// Whether a bound weight has been in a product.
+  bool has_history(std::size_t weight) const;
+  /// The three amaxes that the step has seen for a bound weight, which can be replaced. They are undefined for none.
+  std::array<Tensor, 3>& seen_amaxes(std::size_t weight);
   /// Forgets the amaxes, or all about the step.
   void forget_pending();
   void discard();
@@ -68,6 +70,7 @@ class Fp8State : public std::enable_shared_from_this<Fp8State> {
   class Use;
 
   Layer* layer_of(const Tensor& weight);
+  std::array<Tensor, 3>& amaxes_of(Layer* layer);
   void refresh(Layer& layer, const Tensor& weight) const;
   DType format(Role role) const;
   /// Where a scale puts the amax.

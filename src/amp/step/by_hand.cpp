@@ -37,8 +37,7 @@ Tensor detail::unscaled(Tensor gradient, const LossScale* scale) {
 
 amp::StepReport amp::Precision::step(const Optimizers& optimizers, const StepOptions& options) {
   refuse_in_recording(step_op, "a step inside a function", "use Precision::compile");
-  const StepReport report = Step(*state_, optimizers, options).run_by_hand();
-  return announce_step(report);
+  return on_all_ranks(*state_, [&] { return Step(*state_, optimizers, options).run_by_hand(); });
 }
 
 amp::StepReport Step::run_by_hand() {
@@ -52,9 +51,10 @@ amp::StepReport Step::run_by_hand() {
   if (!gradients.loss.defined()) {
     fail(step_op, "there is no closure, so precision.backward(loss) must come first, and reach these parameters");
   }
-  gradients.norm = rescale_gradients(step_op, parameters_);
   if (precision_.fp8) gradients.saturated = precision_.fp8->saturated();
-  return check_and_update(average_over_ranks([&] { return gradients; }));
+  if (precision_.replicas) return check_and_update(evaluate([&] { return average_over_ranks(gradients, nullptr); }));
+  gradients.norm = rescale_gradients(step_op, parameters_);
+  return check_and_update(gradients);
 }
 
 }  // namespace mantissa

@@ -1,12 +1,11 @@
 // A compiled step records the code of step.cpp, so the two cannot differ. With SGD and Adam the program is the whole
-// step. LBFGS, an optimizer of the user's, a hook and an exchange among ranks are host code that must run each time:
+// step. LBFGS, an optimizer of the user's and a hook are host code that must run each time:
 // then the program is `Step::differentiate`, and the rest runs as it does eagerly.
 #include <algorithm>
 #include <unordered_map>
 
 #include "../../autograd/compile/replayer.h"
 #include "../../autograd/ops/ops.h"
-#include "../../optim/first_order.h"
 #include "step.h"
 
 namespace mantissa {
@@ -23,12 +22,19 @@ class StepProgram {
         options_(std::move(options)),
         replayer_(std::move(replayer)) {
     if (optimizers_.list_.empty() || std::ranges::count(optimizers_.list_, nullptr) > 0) fail(op, "got no optimizer");
-    auto is_fused = [](optim::Optimizer* optimizer) { return dynamic_cast<FusedOptimizer*>(optimizer) != nullptr; };
-    is_all_kernels_ = !options_.on_gradients && std::ranges::all_of(optimizers_.list_, is_fused);
+    is_whole_ = is_all_kernels(optimizers_.list_, options_);
   }
 
   amp::StepReport run(Arguments given, const Function& closure) {
     refuse_in_recording(op, "a step inside a function", "call the step itself");
+    if (!precision_->replicas) return announce_step(hold_and_step(given, closure));
+    return on_all_ranks(*precision_, [&] { return hold_and_step(given, closure); });
+  }
+
+ private:
+  static constexpr const char* op = "Precision::compile";
+
+  amp::StepReport hold_and_step(Arguments given, const Function& closure) {
     require_no_way_back(given);
     // The closure may assign to the very handles that were passed, and the step needs their tensors until its end.
     Tensors arguments = std::move(room_for_arguments_);
@@ -38,9 +44,6 @@ class StepProgram {
     room_for_arguments_ = std::move(arguments);
     return report;
   }
-
- private:
-  static constexpr const char* op = "Precision::compile";
 
   amp::StepReport take_step(const Tensors& arguments, const Function& closure) {
     if (observing()) {  // an observer needs the tape, and an eager step gives the same bits
@@ -52,7 +55,14 @@ class StepProgram {
       thread_state().observer->scales({}, scale->value(), scale->options().dynamic);
     }
     const Bookkeeping bookkeeping;
-    if (is_whole()) return replay({arguments, closure, nullptr});
+    if (is_whole_ && !precision_->replicas) return replay({arguments, closure, nullptr});
+    if (is_whole_) {
+      amp::StepReport report;
+      precision_->replicas->evaluate(*precision_, optimizers_.list_, true, [&] {
+        report = replay({arguments, closure, nullptr});
+      });
+      return report;
+    }
     Step step(*precision_, optimizers_, options_);
     const Request request{arguments, closure, &step};
     return step.run([&] { return replay(request).gradients_; });
@@ -82,9 +92,8 @@ class StepProgram {
     Tensors statistics;
     DType loss_dtype{};
     Fp8State::Seen fp8;  // the program keeps these tensors up to date
+    std::function<bool(Program&)> meet_ranks;
   };
-
-  bool is_whole() const { return is_all_kernels_ && !precision_->replicas; }
 
   template <class Visit>
   void for_each_parameter(const Visit& visit) const {
@@ -114,8 +123,8 @@ class StepProgram {
   auto situation() const {
     std::uint64_t revisions = 0;
     for (const optim::Optimizer* optimizer : optimizers_.list_) revisions += OptimizerAccess::revision(*optimizer);
-    const Fp8State::Seen* seen = precision_->fp8 && !is_whole() ? &precision_->fp8->seen : nullptr;
-    return std::tuple(revisions, precision_->mode, is_whole(),
+    const Fp8State::Seen* seen = precision_->fp8 && !is_whole_ ? &precision_->fp8->seen : nullptr;
+    return std::tuple(revisions, precision_->mode, precision_->replicas.get(),
                       !options_.adjust_scale || precision_->shared_verdict.has_been_used(),
                       seen ? std::min(seen->evaluations, 2) : 0,
                       seen && !seen->repeats.empty() ? &state_of(seen->repeats.front().scale) : nullptr);
@@ -151,6 +160,7 @@ class StepProgram {
       throw;
     }
 
+    if (precision_->replicas) notes->meet_ranks = precision_->replicas->end_recording();
     Traced traced{{{}, report.outputs(), {}}, {}, notes};
     for (const Tensor* figure : figures_of(report)) traced.results[figures].push_back(*figure);
     for_each_parameter(
@@ -168,8 +178,15 @@ class StepProgram {
 
   amp::StepReport replay(const Request& request) {
     for_each_parameter([](const Tensor& parameter) { parameter.zero_grad(); });
-    const Results results = replayer_->run(request.arguments, optimizers_.list_.front()->parameters().front().device(),
-                                           [&](const Tensors& inputs) { return trace(request, inputs); });
+    const Device device = optimizers_.list_.front()->parameters().front().device();
+    auto admits = [](Replayer::Replay& chosen) {
+      const auto& meet_ranks = static_cast<const Notes*>(chosen.notes.get())->meet_ranks;
+      return !meet_ranks || meet_ranks(chosen.program);
+    };
+    Results results;
+    while (!results)  // the ranks may agree on other exchanges than those in this one's program
+      results = replayer_->run(
+          request.arguments, device, [&](const Tensors& inputs) { return trace(request, inputs); }, admits);
     const Notes& notes = *static_cast<const Notes*>(replayer_->latest().notes.get());
 
     const Tensor* gradient = replayer_->latest().lent.data();
@@ -199,7 +216,7 @@ class StepProgram {
   amp::Optimizers optimizers_;
   amp::StepOptions options_;
   std::shared_ptr<Replayer> replayer_;
-  bool is_all_kernels_ = false;
+  bool is_whole_ = false;
   Tensors room_for_arguments_;  // these two are kept, so that a replay allocates nothing
   std::vector<const TensorState*> leaves_;
 };
@@ -213,7 +230,7 @@ detail::StepPrograms::StepPrograms(const amp::Precision& precision, const amp::O
 
 amp::StepReport detail::StepPrograms::run(detail::Arguments arguments,
                                           const detail::StepProgram::Function& closure) const {
-  return detail::announce_step(step_->run(arguments, closure));
+  return step_->run(arguments, closure);
 }
 
 }  // namespace mantissa

@@ -30,23 +30,23 @@ Gradients Step::differentiate(const Closure& closure) {
     if (!loss.defined()) continue;
     check_loss(loss, used == 0);
     loss_dtype_ = loss.dtype();
-    used += weight;
+    used_weight_ = (used += weight) / total;
     if (loss.dim() > 0) loss = reshape(loss, {});
     if (weight != total) loss = loss.to(compute_type(loss.dtype())) * (weight / total);
     gradients.loss = gradients.loss.defined() ? gradients.loss + loss.detach() : kept(loss);
-    backward(loss);
+    backward(loss, i + 1 >= weights.size());
   }
   if (!outputs.empty()) gradients.outputs = std::make_shared<std::vector<Tensor>>(std::move(outputs));
+  gradients.saturated = fp8_.take_saturated();
+  if (precision_.replicas) return average_over_ranks(std::move(gradients), scale_);
   if (!gradients.loss.defined()) return gradients;
 
-  used_weight_ = used / total;
   gradients.norm = unscaled_norm();
   if (used != total) {  // some micro-batches had no loss, so the others weigh more
     gradients.loss = gradients.loss * (total / used);
     gradients.norm =
         rescale_gradients(step_op, parameters_, full({}, total / used, DType::f64, gradients.loss.device()));
   }
-  gradients.saturated = fp8_.take_saturated();
   return gradients;
 }
 
@@ -69,15 +69,18 @@ Tensor Step::forward(const Closure& closure, std::int64_t index, std::vector<Ten
 }
 
 /// Backward from the scaled loss. The optimizers' gradients stay scaled for now, and any others are unscaled at once.
-void Step::backward(const Tensor& loss) {
+void Step::backward(const Tensor& loss, bool is_last) {
   const ObservedBy watch(observer_);
   const LossBackward loss_backward(precision_.fp8.get());
-  detail::backward(scale_ ? scale_->scaled(loss) : loss, {}, [this](const Keeper& keeper, Tensor gradient) {
+  const auto store = [this](const Keeper& keeper, Tensor gradient) {
     // Micro-batches are summed in at least f32: in bf16, the sum of 1000 equal terms would stop growing at the 256th.
     if (options_.micro_batches.size() > 1) gradient = gradient.to(compute_type(gradient.dtype()));
     is_ours(keeper) ? store_gradient(keeper, std::move(gradient))
                     : store_other_(keeper, unscaled(std::move(gradient), scale_));
-  });
+  };
+  const Tensor scaled = scale_ ? scale_->scaled(loss) : loss;
+  if (precision_.replicas && is_last) return precision_.replicas->backward(share(true, scale_), scaled, store);
+  detail::backward(scaled, {}, store);
 }
 
 /// Usually the gradients are only measured here, and the update divides them by the scale in its own pass over memory.

@@ -12,7 +12,7 @@ namespace mantissa::detail {
 Step::Step(PrecisionState& precision, const amp::Optimizers& optimizers, const amp::StepOptions& options)
     : precision_(precision), optimizers_(optimizers.list_), options_(options), scale_(prepare()) {}
 
-LossScale* Step::prepare() try {
+LossScale* Step::prepare() {
   const Unrecorded at_once;
   if (optimizers_.empty() || std::ranges::count(optimizers_, nullptr) > 0) fail(step_op, "got no optimizer");
   for (optim::Optimizer* optimizer : optimizers_) {
@@ -45,12 +45,9 @@ LossScale* Step::prepare() try {
   auto is_built_in = [](optim::Optimizer* optimizer) {
     return dynamic_cast<FusedOptimizer*>(optimizer) && !is_users_own(OptimizerAccess::schedule(*optimizer));
   };
-  update_unscales_ = std::ranges::all_of(optimizers_, is_built_in) && !precision_.replicas && !options_.on_gradients &&
-                     options_.clip_value <= 0;
+  update_unscales_ =
+      std::ranges::all_of(optimizers_, is_built_in) && !options_.on_gradients && options_.clip_value <= 0;
   return precision_.loss_scale();
-} catch (const std::exception& error) {
-  if (precision_.replicas) precision_.replicas->give_up(error.what());  // or the other ranks would wait for this one
-  throw;
 }
 
 void Step::check_loss(const Tensor& loss, bool is_first) const {

@@ -1,31 +1,42 @@
-// Where a step meets its copies in other processes.
+// Where a step meets its copies in other processes. In a process that is alone, there are no `replicas`.
+#include <algorithm>
+
+#include "../../optim/first_order.h"
 #include "step.h"
 
 namespace mantissa::detail {
 
-// The exchange encloses forward and backward, because a rank whose closure throws has to tell the others. An inf on one
-// rank reaches all through the all-reduce, so they all skip.
-Gradients Step::average_over_ranks(const Differentiate& differentiate) {
-  if (!precision_.replicas) return differentiate();
+bool is_all_kernels(const std::vector<optim::Optimizer*>& optimizers, const amp::StepOptions& options) {
+  auto is_fused = [](optim::Optimizer* optimizer) { return dynamic_cast<FusedOptimizer*>(optimizer) != nullptr; };
+  return !options.on_gradients && std::ranges::all_of(optimizers, is_fused);
+}
+
+amp::StepReport on_all_ranks(const PrecisionState& precision, const std::function<amp::StepReport()>& step) {
+  amp::StepReport report;
+  if (const std::shared_ptr<Replicas> replicas = precision.replicas) {
+    replicas->take_step([&] { report = step(); });
+  } else {
+    report = step();
+  }
+  return announce_step(std::move(report));
+}
+
+// An inf on one rank reaches all through the sum of the gradients, so they all skip.
+Gradients Step::evaluate(const Differentiate& differentiate) {
+  if (!precision_.replicas || recorder()) return differentiate();
   Gradients gradients;
-  Share share{parameters_, statistics_, precision_.fp8.get(), {}};
-  for (const optim::Optimizer* each : optimizers_) share.optimizers += text(" ", each->step_count(), " ", each->lr());
-  precision_.replicas->agree(share, [&] {
-    gradients = differentiate();
-    share.loss = gradients.loss;
-    share.saturated = gradients.saturated;
-    share.usual_weight = total_weight();
-    share.used = used_weight_;
-  });
-  gradients.loss = share.loss;
-  gradients.saturated = share.saturated;
-  gradients.norm = rescale_gradients(step_op, parameters_);
+  precision_.replicas->evaluate(precision_, optimizers_, is_all_kernels(optimizers_, options_),
+                                [&] { gradients = differentiate(); });
   return gradients;
 }
 
-amp::StepReport Step::end_without_loss(const Gradients& gradients) const {
-  if (precision_.replicas) precision_.replicas->end_step();
-  return report(gradients, {});
+Share Step::share(bool has_loss, const LossScale* scale) {
+  return {statistics_, has_loss, total_weight(), used_weight_, scale ? scale->value() : Tensor(), !update_unscales_};
+}
+
+Gradients Step::average_over_ranks(Gradients gradients, const LossScale* scale) {
+  precision_.replicas->average(share(gradients.loss.defined(), scale), gradients);
+  return gradients;
 }
 
 }  // namespace mantissa::detail

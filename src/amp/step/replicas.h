@@ -2,32 +2,46 @@
 #pragma once
 
 #include "../../autograd/ops/statistics.h"
+#include "../precision.h"
 
 namespace mantissa::detail {
 
-class Fp8State;
+class Program;
+struct PrecisionState;
 
-/// What one rank has after backward. Each part is replaced by that of the whole batch.
+/// This rank's part in one evaluation of the loss, as far as it is known once forward has run.
 struct Share {
-  const std::vector<Tensor>& parameters;  // with unscaled gradients
   PendingStatistics& statistics;
-  Fp8State* fp8;
-  std::string optimizers;  // their step counts and rates, which must be the same on all ranks
-  Tensor loss = {};        // undefined if the closure returned none
-  Tensor saturated = {};
-  double usual_weight = 1;  // unless the user has set one
-  double used = 1;          // the part of the weight whose micro-batches had a loss
+  bool has_loss;
+  double weight;  ///< unless the user has set one
+  double used;    ///< the part of that whose micro-batches had a loss
+  Tensor scale;   ///< that the gradients are still to be divided by, if defined
+  /// Whether other code than the update reads the gradients, so that a sharded optimizer needs them whole too.
+  bool needs_whole_gradients;
 };
 
 class Replicas {
  public:
+  using Store = std::function<void(const Keeper&, Tensor)>;
   virtual ~Replicas() = default;
-  /// Runs `evaluate`, which fills in `share`, and agrees with the others. If it throws on one rank, all throw.
-  virtual void agree(Share& share, const std::function<void()>& evaluate) = 0;
-  /// Instead of that, for a step that cannot start.
-  virtual void give_up(const char* why) = 0;
-  /// After the update, if there was one.
-  virtual void end_step() = 0;
+
+  /// Encloses a whole step. If it throws on one rank, all throw.
+  virtual void take_step(const std::function<void()>& step) = 0;
+  /// Encloses each evaluation, which is to call `average`, or to replay a program that holds it. A step `is_whole` if
+  /// no code of the user's runs between that and its end.
+  virtual void evaluate(const PrecisionState& precision, const std::vector<optim::Optimizer*>& optimizers,
+                        bool is_whole, const std::function<void()>& evaluation) = 0;
+
+  /// An evaluation's last backward. The exchange of each gradient starts when it is complete.
+  virtual void backward(const Share& share, const Tensor& loss, const Store& store) = 0;
+  /// Replaces the figures, the gradients, the statistics and FP8's amaxes with those of the whole batch.
+  virtual void average(const Share& share, Gradients& gradients) = 0;
+  /// Encloses the update, after which sharded optimizers gather their weights.
+  virtual void update(const std::function<void()>& change) = 0;
+
+  /// Ends the recording of a step, and returns what is to run before each replay. If that says no, the step needs
+  /// another program.
+  virtual std::function<bool(Program&)> end_recording() = 0;
 };
 
 }  // namespace mantissa::detail

@@ -15,8 +15,8 @@ amp::StepReport Step::run_with_retries(optim::ClosureOptimizer& optimizer, const
   std::optional<amp::StepReport> first;
   PendingStatistics first_statistics;
   amp::StepReport latest;
-  auto evaluate = [&] {
-    Gradients gradients = average_over_ranks(differentiate);
+  auto evaluate_and_check = [&] {
+    Gradients gradients = evaluate(differentiate);
     if (!gradients.loss.defined()) return report(gradients, {});
     const Verdict verdict = check(gradients);
     clip(gradients);
@@ -27,7 +27,7 @@ amp::StepReport Step::run_with_retries(optim::ClosureOptimizer& optimizer, const
     for (int retry = 0;; ++retry) {
       restore_generator(random_state);
       if (precision_.fp8) precision_.fp8->repeat_scales();
-      latest = evaluate();
+      latest = evaluate_and_check();
       if (latest.skip_reason() != amp::SkipReason::overflow || !scale_) break;
       if (retry < most_retries && scale_->back_off()) continue;
       scale_->value().copy_(scale_before);  // no scale helped, so this says nothing about the one that the run needs
@@ -47,7 +47,7 @@ amp::StepReport Step::run_with_retries(optim::ClosureOptimizer& optimizer, const
 
   statistics_ = first_statistics;
   amp::StepReport result = applied ? first.value_or(latest) : latest;
-  if (!result.gradients_.loss.defined()) return end_without_loss(result.gradients_);
+  if (!result.gradients_.loss.defined()) return report(result.gradients_, {});
   if (!applied) result.verdict_.applies = zeros_like(result.verdict_.applies);
   commit(result.verdict_);
   return result;

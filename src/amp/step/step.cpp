@@ -10,10 +10,10 @@ using namespace detail;
 /// `Precision::step` calls this, once it has wrapped the user's closure.
 amp::StepReport amp::Precision::run(const Optimizers& optimizers, const Closure& closure, const StepOptions& options) {
   refuse_in_recording(step_op, "a step inside a function", "use Precision::compile");
-  return announce_step([&] {
+  return on_all_ranks(*state_, [&] {
     Step step(*state_, optimizers, options);
     return step.run([&] { return step.differentiate(closure); });
-  }());
+  });
 }
 
 amp::StepReport Step::run(const Differentiate& differentiate) {
@@ -21,14 +21,15 @@ amp::StepReport Step::run(const Differentiate& differentiate) {
   // LBFGS asks for many losses in one step, so it drives the step itself.
   if (auto* evaluating = dynamic_cast<optim::ClosureOptimizer*>(optimizers_.front()))
     return run_with_retries(*evaluating, differentiate);
-  return check_and_update(precision_.replicas ? average_over_ranks(differentiate) : differentiate());
+  return check_and_update(evaluate(differentiate));
 }
 
 amp::StepReport Step::check_and_update(Gradients gradients) {
-  if (!gradients.loss.defined()) return end_without_loss(gradients);  // the closure has asked for a skip
+  if (!gradients.loss.defined()) return report(gradients, {});  // the closure has asked for a skip
   const Verdict verdict = check(gradients);
   clip(gradients);
-  update_if(verdict.applies);
+  const auto update = [&] { update_if(verdict.applies); };
+  precision_.replicas ? precision_.replicas->update(update) : update();
   commit(verdict);
   return report(gradients, verdict);
 }
@@ -70,7 +71,6 @@ void Step::update_if(const Tensor& applies) {
 /// All other state follows the verdict too: running statistics, FP8's scales, the loss scale and the count of skips.
 void Step::commit(const Verdict& verdict) {
   statistics_.commit(verdict.applies);
-  if (precision_.replicas) precision_.replicas->end_step();
   precision_.warn_of_unused_options(step_op, parameters_);
   fp8_.commit(verdict.applies);
   const Verdict shared = precision_.shared_verdict.join(verdict, options_.adjust_scale);

@@ -31,18 +31,19 @@ class Step {
   void clip(const Gradients& gradients);
   void update_if(const Tensor& applies);
   void commit(const Verdict& verdict);
-  amp::StepReport end_without_loss(const Gradients& gradients) const;
   static amp::StepReport report(const Gradients& gradients, const Verdict& verdict);
 
   Tensor forward(const Closure& closure, std::int64_t index, std::vector<Tensor>& outputs);
-  void backward(const Tensor& loss);
+  void backward(const Tensor& loss, bool is_last);
   Tensor unscaled_norm();
   Gradients start_gradients() const;
   void check_loss(const Tensor& loss, bool is_first) const;
   bool is_ours(const Keeper& tensor) const;
   double total_weight() const;
 
-  Gradients average_over_ranks(const Differentiate& differentiate);  // ranks.cpp
+  Gradients evaluate(const Differentiate& differentiate);  // these three are in ranks.cpp
+  Share share(bool has_loss, const LossScale* scale);
+  Gradients average_over_ranks(Gradients gradients, const LossScale* scale);
   amp::StepReport run_with_retries(optim::ClosureOptimizer& optimizer,
                                    const Differentiate& differentiate);  // retries.cpp
   LossScale* prepare();
@@ -68,6 +69,12 @@ class Step {
 
 /// A gradient divided by the loss scale, if there is one.
 Tensor unscaled(Tensor gradient, const LossScale* scale);
+
+/// Whether a step with these is nothing but kernels from its closure on, with no other code of the user's.
+bool is_all_kernels(const std::vector<optim::Optimizer*>& optimizers, const amp::StepOptions& options);
+
+/// Takes a step, together with any other ranks, and announces it.
+amp::StepReport on_all_ranks(const PrecisionState& precision, const std::function<amp::StepReport()>& step);
 
 /// Tells this thread's `Watch`, if it has one, that a step has ended.
 amp::StepReport announce_step(amp::StepReport report);

@@ -1,0 +1,124 @@
+// What a sharded optimizer holds, and its checkpoints.
+#include <cstdio>
+
+#include "ranks.h"
+
+namespace {
+
+struct Training {
+  Training(const Run& its_run, const std::string& mode, const amp::PrecisionOptions& options = {},
+           optim::Moments moments = optim::Moments::f32, bool joins = true)
+      : run(its_run),
+        precision(mode, options),
+        adam(model.parameters(), {.lr = 1e-2, .moments = moments}),
+        is_joined(joins) {
+    model.to(run.device);
+    precision.setup(model);
+    if (joins) run.world.join(precision, model);
+  }
+  Training& sharded() { return run.world.shard_optimizer(adam), *this; }
+  Training& train(int steps) {
+    for (int i = 0; i < steps; ++i) {
+      const Tensor whole = randn({12, 35}, DType::f64), x = (is_joined ? run.world.shard(whole) : whole).to(run.device);
+      run.world.set_weight(static_cast<double>(x.size(0)));
+      expect(step(x.to(precision.name() == "fp64" ? DType::f64 : DType::f32)).applied(), "a step applies");
+    }
+    return *this;
+  }
+  std::vector<io::Part> parts() { return {{"model", model}, {"adam", adam}, {"precision", precision}}; }
+  Tensor state() const { return flattened({model.state_dict(), adam.state_dict(), precision.export_weights(model)}); }
+
+  const Run& run;
+  nn::Sequential model = (manual_seed(0), nn::Sequential(nn::Linear(35, 130), nn::Tanh(), nn::Linear(130, 3)));
+  amp::Precision precision;
+  optim::AdamW adam;
+  bool is_joined;
+  std::function<amp::StepReport(const Tensor&)> step =
+      precision.compile(adam, [this](const Tensor& x) { return mean(square(model(x) - 1)); });
+};
+
+bool are_equal(const Tensor& a, const Tensor& b) { return a.shape() == b.shape() && all(a == b).item() != 0; }
+
+void resume_to_the_bit(const Run& run, const std::string& mode, amp::WeightUpdate update, optim::Moments moments) {
+  const amp::PrecisionOptions options{.weight_update = update};
+  Training first(run, mode, options, moments);
+  first.sharded().train(2);
+  io::save_checkpoint(run.file, first.parts());
+  const Tensor saved = first.state(), end = first.train(2).state();
+
+  Training whole(run, mode, options, moments), second(run, mode, options, moments);
+  io::load_checkpoint(run.file, whole.parts());
+  expect(are_equal(whole.state(), saved), mode + ": the file loads without sharding");
+  expect(are_equal(whole.sharded().train(2).state(), end), mode + ": an optimizer can be sharded after its load");
+  second.sharded().train(1);  // so that it has a program
+  io::load_checkpoint(run.file, second.parts());
+  expect(are_equal(second.train(2).state(), end), mode + ": a run resumes to the bit");
+}
+
+void hold_a_share(const Run& run) {
+  auto bytes_of_state = [&](bool is_sharded) {
+    nn::Linear model(128, 130);
+    model.to(run.device);
+    amp::Precision precision("bf16-true", {.weight_update = amp::WeightUpdate::master});
+    auto in_use = [&] { return static_cast<double>(memory_stats(run.device).in_use); };
+    const double before = in_use() - 2 * 129 * 130;  // the weights, once they are in bf16
+    precision.setup(model);
+    run.world.join(precision, model);
+    optim::AdamW adam(model.parameters());
+    if (is_sharded) run.world.shard_optimizer(adam);
+    precision.step(adam, [&] { return mean(model(ones({1, 128}, {}, run.device))); });
+    adam.zero_grad();
+    return in_use() - before;
+  };
+  const double share = bytes_of_state(true) / bytes_of_state(false);
+  expect(share * run.world.size() < 1.2, "a rank holds its share, but has " + std::to_string(share));
+  if (run.is_odd()) std::printf("the largest share of the state: %.3f\n", share);
+}
+
+void refuse_misuse(const Run& run) {
+  Training training(run, "fp32");
+  training.sharded();
+  for (int steps = 0; steps < 2 && run.world.size() > 1; ++steps) {
+    expect_error("all must make the same calls",
+                 [&] { run.is_odd() ? io::save_checkpoint(run.file, training.parts()) : void(training.train(1)); });
+    manual_seed(0);
+    training.train(1);
+    expect_error("one file",
+                 [&] { io::save_checkpoint(run.file + std::to_string(run.world.rank()), training.parts()); });
+  }
+  expect_error("no-folder", [&] { io::save_checkpoint(run.file + "/no-folder/run", training.parts()); });
+  expect_error("it is sharded", [&] { training.adam.step(); });
+  optim::LBFGS lbfgs(training.model.parameters());
+  expect_error("only SGD, Adam and AdamW", [&] { run.world.shard_optimizer(lbfgs); });
+
+  const Tensor before = training.state();
+  auto loss = [&] { return mean(training.model(ones({1, 35}, {}, run.device))); };
+  auto hook = [&] { expect(!run.is_odd(), "bad hook"); };
+  expect_error("bad hook", [&] { training.precision.step(training.adam, loss, {.on_gradients = hook}); });
+  expect(are_equal(training.state(), before), "a hook that throws on one rank stops the update on all");
+  training.train(1);
+  expect(!training.model.parameters()[0].grad().defined(), "no half-summed gradient is left");
+}
+
+[[maybe_unused]] const bool has_sharding =
+    add_scenario("sharding",
+                 [](const Run& run) {
+                   resume_to_the_bit(run, "bf16-true", amp::WeightUpdate::master, optim::Moments::f32);
+                   resume_to_the_bit(run, "bf16-true", amp::WeightUpdate::kahan, optim::Moments::bf16);
+                   resume_to_the_bit(run, "bf16-true", amp::WeightUpdate::stochastic, optim::Moments::block8);
+                   hold_a_share(run);
+                   refuse_misuse(run);
+                 }) &&
+    add_scenario("save",
+                 [](const Run& run) {
+                   Training training(run, "fp64");
+                   io::save_checkpoint(run.file, training.sharded().train(2).parts());
+                 }) &&
+    add_scenario("resume", [](const Run& run) {  // from the file of another number of ranks
+      const Tensor alone = Training(run, "fp64", {}, optim::Moments::f32, false).train(4).state();
+      Training training(run, "fp64");
+      io::load_checkpoint(run.file, training.sharded().parts());
+      expect(max(abs(training.train(2).state() - alone)).item() < 1e-10, "the resumed run matches one process");
+    });
+
+}  // namespace
