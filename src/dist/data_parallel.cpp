@@ -13,7 +13,8 @@ namespace mantissa::detail {
 namespace {
 
 constexpr const char* alike_in_a_step =
-    "their parameters' shapes or dtypes, their kind of device, their optimizers' rates or sharding, or their hook";
+    "their parameters' shapes or dtypes, their kind of device, their optimizers' rates or sharding, or the step's "
+    "options";
 
 bool is_sharded(const Sharding* sharding) { return sharding != nullptr; }
 
@@ -44,25 +45,31 @@ void DataParallel::take_step(const std::function<void()>& step) {
 }
 
 void DataParallel::evaluate(const PrecisionState& precision, const std::vector<optim::Optimizer*>& optimizers,
-                            bool is_whole, const std::function<void()>& evaluation) {
-  now_ = {.precision = &precision, .meetings_before = ranks_->meetings};
-  describe(optimizers, is_whole);
+                            const amp::StepOptions& options, const std::function<void()>& evaluation) {
+  now_ = {.precision = &precision};
+  describe(optimizers, options);
+  now_.meetings_before = ranks_->meetings;
   look_at_buffers(true);
   now_.generator_before = generators_.separate();
   evaluation();
-  if (is_whole) return;  // its program may hold the update too, so the second meeting comes after that
+  if (now_.replica.is_whole) return;  // its program may hold the update too, so the second meeting comes after that
   close();
   if (std::ranges::any_of(now_.replica.shardings, is_sharded)) enter(Phase::awaited);
 }
 
-void DataParallel::describe(const std::vector<optim::Optimizer*>& optimizers, bool is_whole) {
+void DataParallel::describe(const std::vector<optim::Optimizer*>& optimizers, const amp::StepOptions& options) {
+  const bool is_whole = is_all_kernels(optimizers, options);
   Replica& replica = now_.replica = {.buffers = buffers_, .fp8 = now_.precision->fp8.get(), .is_whole = is_whole};
   const Device device = optimizers.front()->parameters().front().device();
   now_.signature.add(is_whole).add(device.is_cuda());
+  for (const double limit : {options.clip_norm, options.clip_value})
+    now_.signature.add(limit > 0 ? std::bit_cast<std::uint64_t>(limit) : 0);
   for (const optim::Optimizer* optimizer : optimizers) {
     const Sharding* sharding = OptimizerAccess::sharding(*optimizer);
     if (sharding && sharding->owners != ranks_) fail(step_op, "the optimizer is sharded in another World");
-    now_.signature.add(std::bit_cast<std::uint64_t>(optimizer->lr())).add(sharding ? sharding->unit : 0);
+    now_.signature.add(sharding ? sharding->unit : 0);
+    for (std::size_t group = 0; group < optimizer->group_count(); ++group)
+      now_.signature.add(std::bit_cast<std::uint64_t>(optimizer->lr(group)));
     convert_in_place(replica.step_counts.emplace_back(OptimizerAccess::steps(*optimizer)), DType::f64, device);
     for (const Tensor& parameter : optimizer->parameters()) {
       const Array& array = array_of(parameter);
@@ -70,6 +77,7 @@ void DataParallel::describe(const std::vector<optim::Optimizer*>& optimizers, bo
         fail(step_op, "the parameter ", array, " may differ among the ranks: pass its model to World::join");
       if (array.device() != device) fail_devices(step_op, device, array.device());
       if (sharding) Sharding::require_divisible(parameter);
+      fit_remainder(parameter, sharding);  // which the update could not do, in the middle of the exchange
       now_.signature.add(array);
       replica.parameters.push_back(parameter);
       replica.shardings.push_back(sharding);
@@ -158,6 +166,7 @@ bool DataParallel::agree(Proposal& proposal, Program* program) {
   own.recorded = proposal.recorded ? proposal.recorded->signature() : 0;
   own.company = proposal.company;
   own.device = now_.replica.device().index();
+  own.may_be_behind = may_be_behind_;
   if (program) own.launch = program->launch();
   Plan plan = with_present_needs(proposal.needs);
   if (own.weight == 0) {
@@ -177,6 +186,14 @@ bool DataParallel::agree(Proposal& proposal, Program* program) {
     if (proposal.recorded && proposal.recorded != plan) return false;
   } while (anyone(
       [agreed = plan.signature()](const Greeting& each) { return each.recorded != 0 && each.recorded != agreed; }));
+
+  // The device compares the step counts in every step, but a GPU would tell of a difference only later.
+  if (anyone([](const Greeting& each) { return each.may_be_behind; })) {
+    Signature counts;
+    for (const Tensor& count : now_.replica.step_counts) counts.add(static_cast<std::uint64_t>(count.item()));
+    ranks_->meet(Greeting(step_op, counts), "their optimizers' step counts");
+    may_be_behind_ = false;
+  }
 
   double total = 0;
   std::vector<int> devices;
@@ -259,6 +276,7 @@ void DataParallel::close() {
 
 void DataParallel::give_up(const char* why) {
   const Bookkeeping bookkeeping;
+  may_be_behind_ |= now_.agreed.has_value();
   if (now_.phase == Phase::exchanging) {
     try {
       Exchange rest(*ranks_, now_.replica, *now_.agreed);

@@ -16,8 +16,8 @@ class DataParallel final : public Replicas {
   explicit DataParallel(std::shared_ptr<Ranks> ranks) : ranks_(std::move(ranks)) {}
 
   void take_step(const std::function<void()>& step) override;
-  void evaluate(const PrecisionState& precision, const std::vector<optim::Optimizer*>& optimizers, bool is_whole,
-                const std::function<void()>& evaluation) override;
+  void evaluate(const PrecisionState& precision, const std::vector<optim::Optimizer*>& optimizers,
+                const amp::StepOptions& options, const std::function<void()>& evaluation) override;
   void backward(const Share& share, const Tensor& loss, const Store& store) override;
   void average(const Share& share, Gradients& gradients) override;
   void update(const std::function<void()>& change) override;
@@ -55,7 +55,7 @@ class DataParallel final : public Replicas {
     std::optional<Device> borrows_generator = {};
   };
 
-  void describe(const std::vector<optim::Optimizer*>& optimizers, bool is_whole);
+  void describe(const std::vector<optim::Optimizer*>& optimizers, const amp::StepOptions& options);
   void open(const Share& share, std::vector<int> turns);
   Plan with_present_needs(Plan needs) const;
   bool agree(Proposal& proposal, Program* program);
@@ -72,6 +72,7 @@ class DataParallel final : public Replicas {
   std::vector<int> is_written_;          // since they were last equal
   Generators generators_{ranks_->rank};
   Tensor part_;
+  bool may_be_behind_ = false;
   Progress now_;
 };
 

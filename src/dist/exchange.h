@@ -15,7 +15,7 @@ struct Replica {
   std::vector<Tensor> step_counts = {};
   std::vector<Tensor> buffers = {};
   Fp8State* fp8 = nullptr;
-  bool is_whole = false;
+  bool is_whole = false;  ///< no code of the user's runs between the exchange and the end of the step
   Tensor part = {};    ///< how much this rank counts, of 1: an f64 on the device, which is set before each evaluation
   bool counts = true;  ///< whether that is above 0, which a recording cannot know
 

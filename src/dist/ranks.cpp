@@ -104,7 +104,9 @@ std::vector<int> Ranks::largest(std::vector<int> values) {
 }
 
 void Ranks::assemble(const std::string& description) {
-  meet(Greeting("saving sharded state", Signature().add(description)), "their optimizers' parameters or state");
+  constexpr const char* op = "gathering sharded state";
+  if (has_ended_) fail(op, "the other ranks' parts are gone: save, export or tear down before the World ends");
+  meet(Greeting(op, Signature().add(description)), "their optimizers' parameters, state or step counts");
   latest() = this;
 }
 

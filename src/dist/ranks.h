@@ -45,6 +45,7 @@ struct Greeting {
   std::int64_t company = 0;               // names the set of programs that this one last ran with
   Program::Launch launch = Program::Launch::one_by_one;
   int device = -1;
+  bool may_be_behind = false;  // its last step threw after the exchange
 
   std::int64_t generator[2] = {};  // after them
   bool has_programs = false;       // at the farewell

@@ -37,7 +37,7 @@ class World {
   void join(amp::Precision& precision, const std::vector<Tensor>& parameters);
 
   /// Divides the moments and masters of SGD, Adam or AdamW among the ranks. Each then updates only its share of the
-  /// weights, and gathers the rest. All ranks must save such an optimizer together.
+  /// weights, and gathers the rest. Its steps leave no gradients, and all ranks must save it together.
   void shard_optimizer(optim::Optimizer& optimizer) const;
 
   /// This rank's rows of a batch that all ranks have. The shares differ by at most one row, and may be empty.

@@ -6,6 +6,7 @@
 #include "../tensor/program/recorder.h"
 #include "checks.h"
 #include "narrow_weights.h"
+#include "sharding.h"
 
 namespace mantissa::optim {
 
@@ -55,7 +56,7 @@ Ema::Swap::Swap(const Ema& ema) {
   for (const Followed& each : ema.followed_) {
     optimizers_.push_back(each.shared);
     for (const Tensor& parameter : each.parameters) {
-      for (const Tensor& tensor : {parameter, weight_state(parameter).remainder}) {
+      for (const Tensor& tensor : {parameter, held_remainder(parameter)}) {
         if (tensor.defined()) own_values_.emplace_back(tensor, clone(tensor));
       }
     }
@@ -64,7 +65,7 @@ Ema::Swap::Swap(const Ema& ema) {
     for (const Followed& each : ema.followed_) {
       for (std::size_t p = 0; p < each.parameters.size(); ++p) {
         const Tensor& parameter = each.parameters[p].copy_(each.averages[p]);
-        if (weight_state(parameter).remainder.defined()) keep_remainder(parameter, each.averages[p].to(DType::f32));
+        if (held_remainder(parameter).defined()) overwrite_remainder(parameter, each.averages[p].to(DType::f32));
       }
     }
   } catch (...) {

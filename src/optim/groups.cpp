@@ -104,6 +104,7 @@ Tensor Optimizer::prepare() {
   if (averaged_->is_swapped) fail(name_, "the parameters hold the averages of an Ema: end the scope of swap_in first");
   if (sharding_ && !sharding_->owners->are_updating)
     fail(name_, "it is sharded, so it steps only through a Precision that has joined its World");
+  for (const Tensor& parameter : parameters_) fit_remainder(parameter, sharding_.get());
   const Device device = parameters_.front().device();
   convert_in_place(steps_, DType::f64, device);
   for (const Group& g : groups_) convert_in_place(g.learning_rate, DType::f64, device);

@@ -10,6 +10,17 @@
 #include "narrow_weights.h"
 
 namespace mantissa::detail {
+namespace {
+
+bool are_alike(const Sharding& a, const Sharding& b) { return a.owners == b.owners && a.unit == b.unit; }
+
+/// Null unless all that there is of a weight's remainder is this rank's part.
+const RemainderShard* only_shard(const Tensor& parameter) {
+  const WeightState* weight = state_of(parameter).weight.get();
+  return weight && !weight->remainder.defined() ? weight->shard.get() : nullptr;
+}
+
+}  // namespace
 
 void OptimizerAccess::shard(optim::Optimizer& optimizer, const std::shared_ptr<Owners>& owners) {
   constexpr const char* op = "World::shard_optimizer";
@@ -51,10 +62,7 @@ Tensor Sharding::own_part(const Tensor& parameter) const {
   own.rounds_at_random = weight.rounds_at_random;
   if (weight.rounds_at_random) return part;
   const Unrecorded at_once;
-  if (weight.shard && weight.shard->sharding->parts_of(parameter).each == parts.each &&
-      weight.shard->sharding->owners == owners) {
-    own.remainder = weight.shard->remainder;
-  }
+  if (weight.shard && are_alike(*weight.shard->sharding, *this)) own.remainder = weight.shard->remainder;
   const Tensor remainder = remainder_for_update(part);
   // `setup`, `join` and a load leave a whole remainder, of which the part is all that stays.
   if (weight.remainder.defined()) remainder.copy_(part_of(weight.remainder).to(remainder.device()));
@@ -110,12 +118,30 @@ ParameterState Sharding::assembled(const Tensor& parameter, const ParameterState
 }
 
 Tensor assembled_value(const Tensor& parameter) {
-  const WeightState* weight = state_of(parameter).weight.get();
-  if (!weight || !weight->shard || weight->remainder.defined()) return precise_value(parameter);
+  if (!only_shard(parameter)) return precise_value(parameter);
   const Bookkeeping bookkeeping;
-  const std::shared_ptr<const Sharding> sharding = weight->shard->sharding;
+  const std::shared_ptr<const Sharding> sharding = only_shard(parameter)->sharding;
   const Tensor part = precise_value(sharding->own_part(parameter)).to(DType::f32);
   return sharding->assembled(parameter, {{"master", part}}).at("master").to(parameter.device());
+}
+
+void fit_remainder(const Tensor& parameter, const Sharding* sharding) {
+  WeightState* weight = state_of(parameter).weight.get();
+  if (!weight || !weight->shard || (sharding && are_alike(*weight->shard->sharding, *sharding))) return;
+  if (only_shard(parameter)) keep_remainder(parameter, assembled_value(parameter));
+  weight->shard = {};
+}
+
+Tensor held_remainder(const Tensor& parameter) {
+  return only_shard(parameter) ? only_shard(parameter)->remainder : weight_state(parameter).remainder;
+}
+
+void overwrite_remainder(const Tensor& parameter, const Tensor& value) {
+  if (weight_state(parameter).remainder.defined()) keep_remainder(parameter, value);
+  if (!only_shard(parameter)) return;
+  const std::shared_ptr<const Sharding> sharding = only_shard(parameter)->sharding;
+  keep_remainder(sharding->own_part(parameter),
+                 wrap(sharding->parts_of(parameter).within(array_of(value), sharding->owners->rank)));
 }
 
 }  // namespace mantissa::detail

@@ -39,4 +39,12 @@ struct RemainderShard {
 /// Like `precise_value`, but if the remainder is sharded, it assembles that, and all ranks must ask for it together.
 Tensor assembled_value(const Tensor& parameter);
 
+/// Before an update with this sharding, or with none: assembles a remainder that another has divided in another way.
+void fit_remainder(const Tensor& parameter, const Sharding* sharding);
+
+/// The tensor that holds a weight's remainder, or this rank's part of it, if there is one.
+Tensor held_remainder(const Tensor& parameter);
+/// Like `keep_remainder`, but it only writes to that tensor.
+void overwrite_remainder(const Tensor& parameter, const Tensor& value);
+
 }  // namespace mantissa::detail

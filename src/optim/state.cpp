@@ -75,6 +75,7 @@ Tensor Optimizer::register_state(const std::string& name, const Tensor& initial)
 std::int64_t Optimizer::step_count() const { return static_cast<std::int64_t>(steps_.item()); }
 
 StateDict Optimizer::state_dict() const {
+  if (sharding_) sharding_->owners->assemble(text(step_count()));  // parts from different steps would make no whole
   StateDict result{{"step_count", clone(steps_)}};
   for (std::size_t g = 0; g < groups_.size(); ++g)
     result.set(text("param_groups.", g, ".lr"), clone(groups_[g].learning_rate));
@@ -82,7 +83,7 @@ StateDict Optimizer::state_dict() const {
     const Tensor& parameter = parameters_[p];
     for (const auto& [name, tensor] : sharding_ ? sharding_->assembled(parameter, state_[p]) : state_[p])
       result.set(text("state.", p, ".", name), sharding_ ? tensor : clone(tensor));
-    if (is_narrow(parameter) && (weight_state(parameter).remainder.defined() || weight_state(parameter).shard))
+    if (is_narrow(parameter) && held_remainder(parameter).defined())
       result.set(text("master.", p), assembled_value(parameter));
   }
   for (const auto& [name, tensor] : registered_) result.set("registered." + name, clone(tensor));

@@ -58,7 +58,7 @@ class StepProgram {
     if (is_whole_ && !precision_->replicas) return replay({arguments, closure, nullptr});
     if (is_whole_) {
       amp::StepReport report;
-      precision_->replicas->evaluate(*precision_, optimizers_.list_, true, [&] {
+      precision_->replicas->evaluate(*precision_, optimizers_.list_, options_, [&] {
         report = replay({arguments, closure, nullptr});
       });
       return report;

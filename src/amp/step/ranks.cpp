@@ -25,8 +25,7 @@ amp::StepReport on_all_ranks(const PrecisionState& precision, const std::functio
 Gradients Step::evaluate(const Differentiate& differentiate) {
   if (!precision_.replicas || recorder()) return differentiate();
   Gradients gradients;
-  precision_.replicas->evaluate(precision_, optimizers_, is_all_kernels(optimizers_, options_),
-                                [&] { gradients = differentiate(); });
+  precision_.replicas->evaluate(precision_, optimizers_, options_, [&] { gradients = differentiate(); });
   return gradients;
 }
 

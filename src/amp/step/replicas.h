@@ -27,10 +27,9 @@ class Replicas {
 
   /// Encloses a whole step. If it throws on one rank, all throw.
   virtual void take_step(const std::function<void()>& step) = 0;
-  /// Encloses each evaluation, which is to call `average`, or to replay a program that holds it. A step `is_whole` if
-  /// no code of the user's runs between that and its end.
+  /// Encloses each evaluation, which is to call `average`, or to replay a program that holds it.
   virtual void evaluate(const PrecisionState& precision, const std::vector<optim::Optimizer*>& optimizers,
-                        bool is_whole, const std::function<void()>& evaluation) = 0;
+                        const amp::StepOptions& options, const std::function<void()>& evaluation) = 0;
 
   /// An evaluation's last backward. The exchange of each gradient starts when it is complete.
   virtual void backward(const Share& share, const Tensor& loss, const Store& store) = 0;

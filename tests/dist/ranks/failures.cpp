@@ -42,8 +42,19 @@ void survive_differences(const Run& run) {
   optim::SGD stranger({parameter(ones({}))});
   expect_error("World::join", [&] { precision.step(stranger, [&] { return a + b; }); });
   expect(precision.step(sgd, [&] { return a + b; }).applied() && a.item() == -2, "and go on");
+  if (world.size() == 1) return;
+
+  auto step = [&](const amp::StepOptions& options) {
+    return precision.step(
+        sgd, [&] { return a + b; }, options);
+  };
+  expect_error("the step's options", [&] { step({.clip_norm = run.is_odd() ? 1.0 : 2.0}); });
+  error_of([&] { step({.on_gradients = [&] { expect(!run.is_odd(), "bad hook"); }}); });
+  expect_error("step counts", [&] { step({}); });
   if (run.is_odd()) sgd.step();
-  if (world.size() > 1) expect_error("step counts", [&] { precision.step(sgd, [&] { return a + b; }).loss(); });
+  expect(step({}).applied(), "a rank can catch up");
+  if (run.is_odd()) sgd.step();
+  expect_error("step counts", [&] { step({}).loss(); });
 }
 
 /// As that of a batch norm over all the ranks would.

@@ -75,6 +75,35 @@ void hold_a_share(const Run& run) {
   if (run.is_odd()) std::printf("the largest share of the state: %.3f\n", share);
 }
 
+/// Updates that are too small for bf16 add up, whichever optimizer makes them, and the masters follow loads and swaps.
+void keep_masters(const Run& run) {
+  nn::Linear model(600, 1, {.bias = false});
+  nn::init::constant_(model.weight(), 1);
+  model.to(run.device);
+  amp::Precision precision("bf16-true", {.weight_update = amp::WeightUpdate::master});
+  precision.setup(model);
+  run.world.join(precision, model);
+  optim::Adam sharded(model.parameters(), {.lr = 1e-4}), whole(model.parameters(), {.lr = 1e-4});
+  optim::Adam blocks(model.parameters(), {.lr = 1e-4, .moments = optim::Moments::block8});
+  for (optim::Adam* adam : {&sharded, &blocks}) run.world.shard_optimizer(*adam);
+  const optim::Ema ema(sharded);
+  auto step = [&](optim::Adam& adam) { precision.step(adam, [&] { return sum(model.weight()); }); };
+  auto is_at = [&](double value) {
+    return max(abs(flattened({precision.export_weights(model)}) - value)).item() < 2e-5;
+  };
+  for (optim::Adam* adam : {&sharded, &whole, &blocks, &sharded}) step(*adam);
+  expect(is_at(1 - 4e-4), "masters pass from one optimizer to another");
+  {
+    const optim::Ema::Swap swap = ema.swap_in();
+    expect(is_at(1), "a swap replaces the masters");
+  }
+  const StateDict best = precision.export_weights(model);
+  step(sharded);
+  model.load_state_dict(best);
+  step(sharded);
+  expect(is_at(1 - 5e-4), "a load replaces the masters");
+}
+
 void refuse_misuse(const Run& run) {
   Training training(run, "fp32");
   training.sharded();
@@ -92,12 +121,15 @@ void refuse_misuse(const Run& run) {
   expect_error("only SGD, Adam and AdamW", [&] { run.world.shard_optimizer(lbfgs); });
 
   const Tensor before = training.state();
+  const StateDict older = training.adam.state_dict();
   auto loss = [&] { return mean(training.model(ones({1, 35}, {}, run.device))); };
   auto hook = [&] { expect(!run.is_odd(), "bad hook"); };
   expect_error("bad hook", [&] { training.precision.step(training.adam, loss, {.on_gradients = hook}); });
   expect(are_equal(training.state(), before), "a hook that throws on one rank stops the update on all");
   training.train(1);
   expect(!training.model.parameters()[0].grad().defined(), "no half-summed gradient is left");
+  if (run.is_odd()) training.adam.load_state_dict(older);
+  if (run.world.size() > 1) expect_error("step counts", [&] { io::save_checkpoint(run.file, training.parts()); });
 }
 
 [[maybe_unused]] const bool has_sharding =
@@ -107,6 +139,7 @@ void refuse_misuse(const Run& run) {
                    resume_to_the_bit(run, "bf16-true", amp::WeightUpdate::kahan, optim::Moments::bf16);
                    resume_to_the_bit(run, "bf16-true", amp::WeightUpdate::stochastic, optim::Moments::block8);
                    hold_a_share(run);
+                   keep_masters(run);
                    refuse_misuse(run);
                  }) &&
     add_scenario("save",
