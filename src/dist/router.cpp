@@ -1,5 +1,7 @@
 #include "router.h"
 
+#include <utility>
+
 #include "../tensor/message.h"
 
 namespace mantissa::detail {

@@ -1,6 +1,7 @@
 // Adam's moments in each of their forms, and the way from one form to another (see tensor/kinds/moments.h).
 #pragma once
 
+#include "../autograd/tensor_state.h"
 #include "first_order.h"
 
 namespace mantissa::detail {
