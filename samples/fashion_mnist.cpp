@@ -8,14 +8,17 @@
 
 using namespace mantissa;
 
-static double accuracy(nn::Module& model, const amp::Precision& precision, const Tensor& x, const Tensor& labels) {
+/// Under mpirun, each rank tests its share of the pictures.
+static double accuracy(const dist::World& world, nn::Module& model, const amp::Precision& precision, const Tensor& x,
+                       const Tensor& labels) {
   const NoGrad no_grad;
   const auto context = precision.forward_context();
   std::vector<Tensor> guesses;
   model.eval();
-  for (const Tensor& batch : split(x, 250)) guesses.push_back(argmax(model(batch), -1));
+  for (const Tensor& batch : split(world.shard(x), 250)) guesses.push_back(argmax(model(batch), -1));
   model.train();
-  return sum(concat(guesses) == labels).item() / static_cast<double>(labels.numel());
+  return world.sum(sum(concat(guesses) == world.shard(labels)).to(DType::f64)).item() /
+         static_cast<double>(labels.numel());
 }
 
 static nn::Sequential perceptron(std::int64_t height, std::int64_t width) {
@@ -88,7 +91,7 @@ static void train(const support::Arguments& args) {
         progress.show(++done, step(support::own_part(world, batch)));
       }
     }
-    test_accuracy = accuracy(model, precision, test_x, test_y);
+    test_accuracy = accuracy(world, model, precision, test_x, test_y);
     std::printf("%s  test accuracy %.2f%%  %.1f s\n", label.c_str(), 100 * test_accuracy, clock.seconds());
   }
 

@@ -84,8 +84,9 @@ void DataParallel::describe(const std::vector<optim::Optimizer*>& optimizers, co
     }
   }
   for (const Tensor& buffer : buffers_) now_.signature.add(array_of(buffer));
-  if (!part_.defined() || part_.device() != device) part_ = zeros({}, DType::f64, device);
-  replica.part = part_;
+  if (!weights_.defined() || weights_.device() != device) weights_ = zeros({2}, DType::f64, device);
+  replica.weight = weights_[0];
+  replica.total_weight = weights_[1];
 }
 
 void DataParallel::backward(const Share& share, const Tensor& loss, const Store& store) {
@@ -95,7 +96,7 @@ void DataParallel::backward(const Share& share, const Tensor& loss, const Store&
   overlap.backward(loss, now_.replica.parameters, store);
 }
 
-void DataParallel::average(const Share& share, Gradients& gradients) {
+Tensor DataParallel::average(const Share& share, Gradients& gradients) {
   if (!now_.exchange) {  // there was no last backward to run beside
     const std::vector<Tensor>& parameters = now_.replica.parameters;
     std::vector<int> turns(parameters.size());
@@ -103,7 +104,7 @@ void DataParallel::average(const Share& share, Gradients& gradients) {
     for (std::size_t p = parameters.size(); p-- > 0;) turns[p] = state_of(parameters[p]).grad.defined() ? ++turn : 0;
     open(share, std::move(turns));
   }
-  now_.exchange->average(share, gradients, generators_);
+  return now_.exchange->average(share, gradients, generators_);
 }
 
 /// Works out what this rank needs, and begins the exchange. A recording cannot meet the others, so until it has heard
@@ -195,10 +196,11 @@ bool DataParallel::agree(Proposal& proposal, Program* program) {
     may_be_behind_ = false;
   }
 
-  double total = 0;
+  double total = 0, largest = 0;
   std::vector<int> devices;
   for (const Greeting& each : all) {
     total += each.weight;
+    largest = std::max(largest, each.weight);
     devices.push_back(each.device);
   }
   ranks_->has_just_failed = true;  // if connecting fails, it does so on all
@@ -206,8 +208,8 @@ bool DataParallel::agree(Proposal& proposal, Program* program) {
   ranks_->has_just_failed = false;
   now_.owes_weights = now_.replica.is_whole;
   enter(Phase::exchanging);
-  now_.replica.counts = own.weight > 0;
-  part_.fill_(own.weight > 0 ? own.weight / total : 0);
+  now_.replica.weight.fill_(now_.replica.known_weight = own.weight > 0 ? own.weight / largest : 0);
+  now_.replica.total_weight.fill_(total > 0 ? total / largest : 1);
   if (!program) return true;
 
   // NCCL wants all ranks to capture their graphs together, and to launch only those that were captured together. So

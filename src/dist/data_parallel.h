@@ -19,7 +19,7 @@ class DataParallel final : public Replicas {
   void evaluate(const PrecisionState& precision, const std::vector<optim::Optimizer*>& optimizers,
                 const amp::StepOptions& options, const std::function<void()>& evaluation) override;
   void backward(const Share& share, const Tensor& loss, const Store& store) override;
-  void average(const Share& share, Gradients& gradients) override;
+  Tensor average(const Share& share, Gradients& gradients) override;
   void update(const std::function<void()>& change) override;
   std::function<bool(Program&)> end_recording() override;
 
@@ -71,7 +71,7 @@ class DataParallel final : public Replicas {
   std::vector<std::uint64_t> versions_;  // of the buffers, at the last look
   std::vector<int> is_written_;          // since they were last equal
   Generators generators_{ranks_->rank};
-  Tensor part_;
+  Tensor weights_;  // see `Replica`
   bool may_be_behind_ = false;
   Progress now_;
 };

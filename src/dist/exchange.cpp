@@ -52,22 +52,26 @@ std::int64_t Exchange::unit_of(std::size_t parameter) const {
 /// A new contiguous tensor of `factor` times the value. It is zeros if there is none, or if this rank counts for
 /// nothing, since 0 times NaN would be NaN.
 Tensor Exchange::weighed(const Tensor& value, const Tensor& factor, const Tensor& like, DType dtype) const {
-  if (!value.defined() || (!recorder() && !replica_.counts)) return zeros(like.shape(), dtype, replica_.device());
+  if (!value.defined() || (!recorder() && replica_.known_weight == 0))
+    return zeros(like.shape(), dtype, replica_.device());
   const Array from = transfer(array_of(value), replica_.device()), by = convert(array_of(factor), dtype);
   const Array product(like.shape(), dtype, replica_.device());
   map_into(product, MapOp::mul, 0, dtype, {.arrays = {&from, &by}});
-  return recorder() ? where(replica_.part > 0, wrap(product), 0.0) : wrap(product);
+  return recorder() ? where(replica_.weight > 0, wrap(product), 0.0) : wrap(product);
 }
 
 void Exchange::take(std::size_t parameter, const Share& share) {
   const Bookkeeping bookkeeping;
-  const Tensor& weight = replica_.parameters[parameter];
-  Tensor& gradient = state_of(weight).grad;
-  if (!factor_.defined() && gradient.defined()) {
-    factor_ = share.used == 1 ? replica_.part : replica_.part / share.used;
-    if (share.scale.defined()) factor_ = factor_ / share.scale.to(replica_.device());
+  const Tensor& like = replica_.parameters[parameter];
+  const DType wide = compute_type(like.dtype());
+  Tensor& gradient = state_of(like).grad;
+  const bool is_ready = !recorder() && replica_.known_weight == share.used && gradient.defined() &&
+                        gradient.dtype() == wide && array_of(gradient).is_contiguous() && has_one_owner(gradient);
+  if (plan_.turns[parameter] == 0) {
+    gradient = {};
+  } else if (!is_ready) {
+    gradient = weighed(gradient, share.used == 1 ? replica_.weight : replica_.weight / share.used, like, wide);
   }
-  gradient = plan_.turns[parameter] > 0 ? weighed(gradient, factor_, weight, compute_type(weight.dtype())) : Tensor();
   is_taken_[parameter] = true;
   for (; next_bucket_ < buckets_.size(); ++next_bucket_) {
     const Bucket& bucket = buckets_[next_bucket_];
@@ -98,26 +102,28 @@ std::vector<Tensor> Exchange::new_tables() const {
   return tables;
 }
 
-void Exchange::average(const Share& share, Gradients& gradients, Generators& generators) {
+Tensor Exchange::average(const Share& share, Gradients& gradients, Generators& generators) {
   const Bookkeeping bookkeeping;
   for (std::size_t p = is_taken_.size(); p-- > 0;) {
     if (!is_taken_[p]) take(p, share);
   }
   if (plan_.flags[Plan::has_loss] == 0) {
     gradients.loss = {};
-    return;
+    return {};
   }
+  const Tensor part = replica_.weight / replica_.total_weight;
+  Tensor unscale =
+      1.0 / (share.scale.defined() ? replica_.total_weight * share.scale.to(replica_.device()) : replica_.total_weight);
   const std::vector<std::pair<Tensor, bool>> buffers = averaged_buffers();
   std::vector<Tensor> means;
   means.reserve(buffers.size());
   for (const auto& [buffer, is_pending] : buffers)
-    means.push_back(
-        weighed(is_pending ? share.statistics.value_of(buffer) : buffer, replica_.part, buffer, DType::f64));
+    means.push_back(weighed(is_pending ? share.statistics.value_of(buffer) : buffer, part, buffer, DType::f64));
   start(CollectiveOp::all_reduce, means);
   finish();
 
   const std::vector<Tensor> tables = new_tables();
-  write_figures(tables[0][ranks_.rank], share, gradients);
+  write_figures(tables[0][ranks_.rank], share, gradients, unscale);
   if (tables.size() > 1) tables[1][ranks_.rank].copy_(generators.own_state(replica_.device()));
   start(CollectiveOp::all_gather, tables);
   finish();
@@ -134,6 +140,7 @@ void Exchange::average(const Share& share, Gradients& gradients, Generators& gen
       buffer.copy_(where((max(select(tables[0], 1, has_failed)) == 0).to(buffer.device()), value, buffer));
     }
   }
+  return unscale;
 }
 
 /// Visits each of FP8's amaxes that the plan has, with its place in a row of figures.
@@ -146,10 +153,12 @@ void Exchange::for_each_amax(const Tensor& figures, const Visit& visit) const {
   }
 }
 
-void Exchange::write_figures(const Tensor& row, const Share& share, const Gradients& gradients) const {
+void Exchange::write_figures(const Tensor& row, const Share& share, const Gradients& gradients,
+                             const Tensor& unscale) const {
   const Device device = replica_.device();
   // A kernel's error stops this rank's update, so it has to stop those of the others too.
-  const Tensor own_loss = weighed(gradients.loss, replica_.part / share.used, replica_.part, DType::f64);
+  const Tensor own_loss =
+      weighed(gradients.loss, replica_.weight / (replica_.total_weight * share.used), unscale, DType::f64);
   const Tensor is_healthy = device_is_healthy(device);
   row[loss].copy_(is_healthy.defined() ? where(is_healthy, own_loss, NAN) : own_loss);
   if (gradients.saturated.defined()) row[saturated].copy_(gradients.saturated);
@@ -165,7 +174,7 @@ void Exchange::write_figures(const Tensor& row, const Share& share, const Gradie
   std::vector<const Array*> operands;
   operands.reserve(parts.size());
   for (const Array& part : parts) operands.push_back(&part);
-  if (!parts.empty()) row[norm].copy_(wrap(rescale(step_op, operands, nullptr, false)));
+  if (!parts.empty()) row[norm].copy_(wrap(rescale(step_op, operands, &array_of(unscale), false)));
 
   std::int64_t column = step_counts;
   for (const Tensor& count : replica_.step_counts) row[column++].copy_(count);
@@ -174,7 +183,7 @@ void Exchange::write_figures(const Tensor& row, const Share& share, const Gradie
   for_each_amax(row, [](const Tensor& amax, const Tensor& place) {
     if (amax.defined()) place.copy_(amax);
   });
-  amaxes.copy_(where(replica_.part > 0, amaxes, -1.0));
+  amaxes.copy_(where(replica_.weight > 0, amaxes, -1.0));
 }
 
 void Exchange::read_figures(const Tensor& table, Gradients& gradients) const {
@@ -207,8 +216,8 @@ void Exchange::make_up_for_failure() {
   const Bookkeeping bookkeeping;
   const Device device = replica_.device();
   calls_to_skip_ = ranks_.router->started;
-  running_.push_back(array_of(replica_.part));  // a call needs some operand
-  finish();                                     // of those that the failed evaluation has started
+  running_.push_back(array_of(replica_.weight));  // a call needs some operand
+  finish();                                       // of those that the failed evaluation has started
   if (plan_.flags[Plan::has_loss] == 0) return;
   for (const Bucket& bucket : buckets_) {
     std::vector<Tensor> gradients;

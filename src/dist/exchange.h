@@ -16,8 +16,10 @@ struct Replica {
   std::vector<Tensor> buffers = {};
   Fp8State* fp8 = nullptr;
   bool is_whole = false;  ///< no code of the user's runs between the exchange and the end of the step
-  Tensor part = {};    ///< how much this rank counts, of 1: an f64 on the device, which is set before each evaluation
-  bool counts = true;  ///< whether that is above 0, which a recording cannot know
+  // How much this rank counts, and all together, as f64 on the device. The largest weight is 1, so that ranks with
+  // equal weights can sum their gradients as they are.
+  Tensor weight = {}, total_weight = {};
+  double known_weight = 1;  ///< the first on the host, which a recording cannot use
 
   Device device() const { return parameters.front().device(); }
 };
@@ -31,8 +33,8 @@ class Exchange {
 
   /// Weighs a parameter's gradient, which is complete, and starts every bucket that has waited only for that.
   void take(std::size_t parameter, const Share& share);
-  /// Does all the rest up to the update.
-  void average(const Share& share, Gradients& gradients, Generators& generators);
+  /// Does all the rest up to the update. See `Replicas::average`.
+  Tensor average(const Share& share, Gradients& gradients, Generators& generators);
   void gather_weights();
 
   /// For a rank that has failed halfway: makes the calls that the others still expect, but for the weights, and with a
@@ -51,7 +53,7 @@ class Exchange {
   Tensor weighed(const Tensor& value, const Tensor& factor, const Tensor& like, DType dtype) const;
   std::vector<std::pair<Tensor, bool>> averaged_buffers() const;
   std::vector<Tensor> new_tables() const;
-  void write_figures(const Tensor& row, const Share& share, const Gradients& gradients) const;
+  void write_figures(const Tensor& row, const Share& share, const Gradients& gradients, const Tensor& unscale) const;
   void read_figures(const Tensor& table, Gradients& gradients) const;
   template <class Visit>
   void for_each_amax(const Tensor& figures, const Visit& visit) const;
@@ -66,7 +68,6 @@ class Exchange {
   std::vector<Bucket> buckets_;
   std::size_t next_bucket_ = 0;
   std::vector<bool> is_taken_;
-  Tensor factor_;               // for the gradients
   std::vector<Array> running_;  // the operands of the collectives that have yet to end
   std::int64_t calls_ = 0, calls_to_skip_ = 0;
 };

@@ -34,7 +34,8 @@ Share Step::share(bool has_loss, const LossScale* scale) {
 }
 
 Gradients Step::average_over_ranks(Gradients gradients, const LossScale* scale) {
-  precision_.replicas->average(share(gradients.loss.defined(), scale), gradients);
+  factors_.unscale = precision_.replicas->average(share(gradients.loss.defined(), scale), gradients);
+  if (!update_unscales_) factors_.apply(step_op, parameters_);
   return gradients;
 }
 

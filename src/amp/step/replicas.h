@@ -33,8 +33,9 @@ class Replicas {
 
   /// An evaluation's last backward. The exchange of each gradient starts when it is complete.
   virtual void backward(const Share& share, const Tensor& loss, const Store& store) = 0;
-  /// Replaces the figures, the gradients, the statistics and FP8's amaxes with those of the whole batch.
-  virtual void average(const Share& share, Gradients& gradients) = 0;
+  /// Replaces the figures, the gradients, the statistics and FP8's amaxes with those of the whole batch. The
+  /// gradients are still to be multiplied by the factor that it returns, if that is defined.
+  virtual Tensor average(const Share& share, Gradients& gradients) = 0;
   /// Encloses the update, after which sharded optimizers gather their weights.
   virtual void update(const std::function<void()>& change) = 0;
 
