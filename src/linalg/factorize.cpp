@@ -132,7 +132,12 @@ void qr_of(const Call& call, int64_t batch) {
 void svd_of(const Call& call, int64_t batch) {
   const Matrix a = read(*call.in[0], batch);
   write_if_finite(*call.out[0], batch, a, [&](Matrix& result) {
-    const Eigen::BDCSVD<Matrix> svd(a, Eigen::ComputeThinU | Eigen::ComputeThinV);
+    constexpr int thin = Eigen::ComputeThinU | Eigen::ComputeThinV;
+#if EIGEN_VERSION_AT_LEAST(3, 4, 90)
+    const Eigen::BDCSVD<Matrix, thin> svd(a);
+#else
+    const Eigen::BDCSVD<Matrix> svd(a, thin);
+#endif
     result << svd.matrixU(), svd.matrixV(), svd.singularValues().transpose();
   });
 }

@@ -73,8 +73,8 @@ Wide<S> reduce_range(const Stream& in, int64_t start, int64_t end) {
   using Lane = std::conditional_t<op == ReduceOp::sum && std::is_integral_v<W>, std::uint64_t, W>;  // which wraps
   return fold<Lane>(Native<Lane>(total.v), [](auto a, auto b) {
     if constexpr (op == ReduceOp::sum) return a + b;
-    if constexpr (op == ReduceOp::max) return (a > b) | (a != a) ? a : b;
-    if constexpr (op == ReduceOp::min) return (a < b) | (a != a) ? a : b;
+    if constexpr (op == ReduceOp::max) return ((a > b) | (a != a)) ? a : b;
+    if constexpr (op == ReduceOp::min) return ((a < b) | (a != a)) ? a : b;
   });
 }
 
