@@ -147,7 +147,13 @@ Tensor Llama::forward(const Tensor& tokens) {
 
 Tensor Llama::forward(const Tensor& tokens, const Tensor& positions, const std::vector<KeyCache>& cache) const {
   const Tensor sees = arange(cache[0].keys.size(2), {}, tokens.device()) <= unsqueeze(positions, 1);
-  return head_(select(body_(tokens, Places{positions, sees}, cache.data()), 1, -1));
+  const Tensor last = select(body_(tokens, Places{positions, sees}, cache.data()), 1, -1);
+  Tensor logits = head_(last);
+  if (finfo(logits.dtype()).eps <= finfo(DType::f32).eps) return logits;
+  // In bf16, logits near 20 are 0.125 apart, so the likeliest tokens often tie. Theirs are summed again in f32.
+  const auto [rounded, likeliest] = topk(logits, std::min<int64_t>(8, sizes_.vocabulary));
+  const Tensor precise = sum(head_.weight()[likeliest].to(DType::f32) * unsqueeze(last, 1), -1);
+  return scatter_add(logits.to(DType::f32), 1, likeliest, precise - rounded);
 }
 
 std::vector<KeyCache> Llama::new_cache(int64_t batch, int64_t length, DType dtype) const {
