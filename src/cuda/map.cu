@@ -136,7 +136,7 @@ __device__ __forceinline__ void put(const AlignedMaps& m, const Port& port, unsi
 
 /// Takes a pack, the k-th of those in flight, through one stage.
 __device__ __forceinline__ void run_stage(const AlignedMaps& m, const Stage& stage, unsigned pack, int k) {
-  Floats in[most_reads];
+  Floats in[most_reads] = {};  // left unset, those that a stage does not read would stay in registers, and spill
 #pragma unroll
   for (int i = 0; i < most_reads; ++i) {
     if (i >= stage.reads) break;
