@@ -14,9 +14,15 @@ namespace {
 
 constexpr std::size_t most_in_a_call = 256;  // arrays, which NCCL takes as one group
 
-void launch_collective(const kind::Collective& collective, std::span<const Array> arrays) {
+std::vector<const Array*> as_operands(std::span<const Array> arrays) {
   std::vector<const Array*> operands;
+  operands.reserve(arrays.size());
   for (const Array& array : arrays) operands.push_back(&array);
+  return operands;
+}
+
+void launch_collective(const kind::Collective& collective, std::span<const Array> arrays) {
+  const std::vector<const Array*> operands = as_operands(arrays);
   launch({step_op, collective, DType::f32, operands, operands});
 }
 
@@ -171,10 +177,7 @@ void Exchange::write_figures(const Tensor& row, const Share& share, const Gradie
     const Array part = Parts::of(gradient.numel(), ranks_.size, unit_of(p)).within(gradient, ranks_.rank);
     if (part.numel() > 0) parts.push_back(part);
   }
-  std::vector<const Array*> operands;
-  operands.reserve(parts.size());
-  for (const Array& part : parts) operands.push_back(&part);
-  if (!parts.empty()) row[norm].copy_(wrap(rescale(step_op, operands, &array_of(unscale), false)));
+  if (!parts.empty()) row[norm].copy_(wrap(rescale(step_op, as_operands(parts), &array_of(unscale), false)));
 
   std::int64_t column = step_counts;
   for (const Tensor& count : replica_.step_counts) row[column++].copy_(count);
