@@ -90,9 +90,9 @@ void DataParallel::describe(const std::vector<optim::Optimizer*>& optimizers, co
 }
 
 void DataParallel::backward(const Share& share, const Tensor& loss, const Store& store) {
+  const bool has_closure_met = !recorder() && ranks_->meetings > now_.meetings_before;
   const Overlap overlap{[&](std::vector<int> turns) { open(share, std::move(turns)); },
-                        [&](std::size_t parameter) { now_.exchange->take(parameter, share); },
-                        !now_.agreed && ranks_->meetings > now_.meetings_before};
+                        [&](std::size_t parameter) { now_.exchange->take(parameter, share); }, has_closure_met};
   overlap.backward(loss, now_.replica.parameters, store);
 }
 

@@ -1,6 +1,6 @@
 // A compiled step records the code of step.cpp, so the two cannot differ. With SGD and Adam the program is the whole
-// step. LBFGS, an optimizer of the user's and a hook are host code that must run each time:
-// then the program is `Step::differentiate`, and the rest runs as it does eagerly.
+// step. LBFGS, an optimizer of the user's and a hook are host code that must run each time: then the program is
+// `Step::differentiate`, and the rest runs as it does eagerly.
 #include <algorithm>
 #include <unordered_map>
 
@@ -27,6 +27,7 @@ class StepProgram {
 
   amp::StepReport run(Arguments given, const Function& closure) {
     refuse_in_recording(op, "a step inside a function", "call the step itself");
+    // `on_all_ranks` would do for one process too, but its std::function allocates, and a replay must not.
     if (!precision_->replicas) return announce_step(hold_and_step(given, closure));
     return on_all_ranks(*precision_, [&] { return hold_and_step(given, closure); });
   }
