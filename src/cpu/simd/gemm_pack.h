@@ -86,7 +86,7 @@ struct Operand {
   }
 
   /// By way of float, which is exact.
-  void copy_as_bf16(const char* from, int64_t stride, int64_t count, void* to) const {
+  [[gnu::noinline]] void copy_as_bf16(const char* from, int64_t stride, int64_t count, void* to) const {
     if (is_native() && stride == 1) return void(std::memcpy(to, from, 2 * count));
     float values[2 * longest_strip];
     load_run(dtype, from, stride, count, values);

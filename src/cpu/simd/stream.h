@@ -11,11 +11,12 @@ namespace mantissa::detail::cpu::MANTISSA_SIMD {
 /// The elements that a kernel takes at a time.
 constexpr int64_t block = 512;
 
-/// Converts `count` elements that lie `stride` apart.
+/// Converts `count` elements that lie `stride` apart. These hold a loop for every dtype, so a kernel that inlines all
+/// its other calls must not get copies of them.
 template <class S>
-void load_run(DType dtype, const void* from, int64_t stride, int64_t count, S* to);
+[[gnu::noinline]] void load_run(DType dtype, const void* from, int64_t stride, int64_t count, S* to);
 template <class S>
-void store_run(DType dtype, void* to, int64_t stride, int64_t count, const S* from);
+[[gnu::noinline]] void store_run(DType dtype, void* to, int64_t stride, int64_t count, const S* from);
 
 class Stream : public Layout {
  public:

@@ -12,7 +12,7 @@ void transpose(const Matrix& to, const Matrix& from, int64_t rows, int64_t colum
 
 /// to = from, by way of S. In one of the two, the columns may lie along memory instead of the rows.
 template <class S>
-void copy_matrix(const Matrix& to, const Matrix& from, int64_t rows, int64_t columns);
+[[gnu::noinline]] void copy_matrix(const Matrix& to, const Matrix& from, int64_t rows, int64_t columns);
 
 /// Runs a copy or a cast whose two operands lie along memory on different axes. Returns false for any other.
 bool copy_by_transposing(const Call& call);
