@@ -27,7 +27,7 @@ void require_fits(const char* op, const std::string& what, const Tensor& values,
 void load_values(const Tensor& target, const Tensor& source) {
   target.copy_(source);
   WeightState* weight = state_of(target).weight.get();
-  if (!weight || (!weight->remainder.defined() && !weight->shard) || source.dtype() == target.dtype()) return;
+  if (!weight || !weight->has_remainder() || source.dtype() == target.dtype()) return;
 
   // The remainder is replaced and not overwritten, so that a checkpoint that fails later can put the old one back.
   const Tensor remainder = zeros(target.shape(), weight->remainder_dtype, target.device());

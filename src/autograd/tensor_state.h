@@ -20,6 +20,8 @@ struct WeightState {
   bool wide_gradient = false;
   std::uint64_t loads = 0;  // how often `load_state_dict` has replaced it
   bool is_frozen = false;   // it has wanted a gradient and no longer does, so it is still a parameter
+
+  bool has_remainder() const { return remainder.defined() || shard; }
 };
 
 struct TensorState {

@@ -112,7 +112,7 @@ void detail::build_from(StateDict& state, const std::function<nn::Module&()>& ma
     const Tensor& values = state.at(key);
     // A parameter stays where it is if a view would be left behind, or if it has a master.
     const bool is_plain = array_of(tensor).storage()->is_weight && array_of(tensor).storage().use_count() == 1 &&
-                          !weight_state(tensor).remainder.defined() && !weight_state(tensor).shard;
+                          !weight_state(tensor).has_remainder();
     const bool can_train = is_floating(values.dtype()) && size_of(values.dtype()) >= 2;
     (is_plain && can_train ? take_over : load_values)(tensor, values);
   }

@@ -12,7 +12,7 @@ inline bool is_narrow(const Tensor& parameter) { return size_of(parameter.dtype(
 /// that it has, so that freezing it for a part of each step loses no updates.
 inline bool keeps_remainder(const Tensor& parameter) {
   if (!is_narrow(parameter) || weight_state(parameter).rounds_at_random) return false;
-  return parameter.requires_grad() || weight_state(parameter).remainder.defined() || weight_state(parameter).shard;
+  return parameter.requires_grad() || weight_state(parameter).has_remainder();
 }
 
 /// The operand that the update kernel takes for a narrow weight: its master, its compensation, or a fresh random key.
