@@ -131,10 +131,15 @@ Values train(const std::string& mode, unsigned seed, Device device, const std::f
 }  // namespace
 
 TEST_CASE("compiled step: on random graphs, in every mode, replay is eager execution to the bit") {
+#ifdef MANTISSA_SANITIZED
+  constexpr int graphs = 5;  // one of which is wide, and a sanitizer checks every load of its products
+#else
+  constexpr int graphs = 15;
+#endif
   unsigned seed = 0;
   for (const std::string& mode : all_modes) {
     for (const Device device : test_devices(mode)) {
-      for (int graph = 0; graph < (device.is_cuda() ? 1 : 15); ++graph) {
+      for (int graph = 0; graph < (device.is_cuda() ? 1 : graphs); ++graph) {
         ++seed;
         INFO(mode, " on ", device, ", seed ", seed);
         const Values eager = train(mode, seed, device, [](int) { return false; });
