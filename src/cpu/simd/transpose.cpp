@@ -6,12 +6,14 @@ namespace {
 /// The side of a piece that stays in the L1 cache.
 constexpr int64_t piece = 64;
 
+/// Writes whole vectors, so a row may spill into the next. The last squares of the rows go first, and what they spill
+/// is overwritten.
 template <class S>
 [[gnu::flatten]] void transpose_squares(S* to, int64_t to_stride, const S* from, int64_t from_stride, int64_t rows,
                                         int64_t columns) {
   constexpr int side = lanes<S>;
   for (int64_t j = 0; j < columns; j += side) {
-    for (int64_t i = 0; i < rows; i += side) {
+    for (int64_t i = round_up<int64_t>(rows, side) - side; i >= 0; i -= side) {
       Eigen::internal::PacketBlock<Packet<S>, side> square;
 #pragma GCC unroll 16
       for (int k = 0; k < side; ++k) square.packet[k] = load_unaligned<Packet<S>>(from + (i + k) * from_stride + j);
@@ -42,9 +44,9 @@ void transpose(const Matrix& to, const Matrix& from, int64_t rows, int64_t colum
         return side.dtype == dtype_of<S> && height % lanes<S> == 0 && width % lanes<S> == 0 &&
                side.row_stride * sizeof(S) % 1024 != 0;
       };
-      const bool is_one_run = from.row_stride == width, reads_directly = is_direct(from);
-      if (is_one_run && !reads_directly) load_run(from.dtype, first, 1, height * width, source);
-      for (int64_t k = 0, step = from.row_stride * size_of(from.dtype); !is_one_run && k < height; ++k) {
+      const bool reads_one_run = from.row_stride == width, reads_directly = is_direct(from);
+      if (reads_one_run && !reads_directly) load_run(from.dtype, first, 1, height * width, source);
+      for (int64_t k = 0, step = from.row_stride * size_of(from.dtype); !reads_one_run && k < height; ++k) {
         prefetch(first + k * step, width * size_of(from.dtype),
                  rows > i + piece ? piece * step : piece * size_of(from.dtype) - i * step);
         if (reads_directly) continue;
@@ -55,19 +57,16 @@ void transpose(const Matrix& to, const Matrix& from, int64_t rows, int64_t colum
         }
       }
       const S* squares = reads_directly ? reinterpret_cast<const S*>(first) : source;
-      const int64_t stride = reads_directly || is_one_run ? from.row_stride : piece;
+      const int64_t stride = reads_directly || reads_one_run ? from.row_stride : piece;
       char* place = to.from(j, i).bytes();
       if (is_direct(to)) {
         transpose_squares(reinterpret_cast<S*>(place), to.row_stride, squares, stride, height, width);
         continue;
       }
-      transpose_squares(result, piece, squares, stride, height, width);
-      if (to.row_stride == height) {  // closing the gaps between the rows makes them one run too
-        for (int64_t k = 0; height < piece && k < width; ++k) {
-          for (int64_t at = 0; at < height; at += lanes<S>)
-            Vec<S>::load(result + k * piece + at).store(source + k * height + at);
-        }
-        store_run(to.dtype, place, 1, height * width, height < piece ? source : result);
+      const bool writes_one_run = to.row_stride == height;
+      transpose_squares(result, writes_one_run ? height : piece, squares, stride, height, width);
+      if (writes_one_run) {
+        store_run(to.dtype, place, 1, height * width, result);
         continue;
       }
       for (int64_t k = 0, step = to.row_stride * size_of(to.dtype); k < width; ++k) {
