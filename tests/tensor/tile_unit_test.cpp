@@ -46,7 +46,9 @@ Tensor small_integers(const Shape& shape) { return randint(-31, 32, shape, DType
 TEST_CASE("tile unit: products and convolutions are exact at every edge") {
   const Using unit(stand_in);
   manual_seed(0);
-  for (const Shape& size : {Shape{1, 32, 1}, Shape{33, 35, 31}, Shape{5, 2051, 34}, Shape{70, 64, 97}}) {
+  // The last two have whole tiles, whose rows are read where they lie.
+  for (const Shape& size : {Shape{1, 32, 1}, Shape{33, 35, 31}, Shape{5, 2051, 34}, Shape{70, 64, 97},
+                            Shape{64, 96, 40}, Shape{32, 2080, 3}}) {
     const Tensor a = small_integers({size[0], size[1]}), w = small_integers({size[2], size[1]}),
                  bias = small_integers({size[2]});
     for (int layouts = 0; layouts < 4; ++layouts) {

@@ -5,6 +5,7 @@
 #include "convolve.h"
 
 #include "gemm.h"
+#include "gemm_tile.h"
 #include "pixels.h"
 
 namespace mantissa::detail::cpu::MANTISSA_SIMD {
@@ -257,7 +258,8 @@ class Convolution {
     const int64_t depth = taps_ * slice_channels_, count = strip_images_ * strip_rows_ * y_.width;
     const int64_t fitting = (32 << 10) / depth,
                   least = conv_.target == ConvolveOp::w || depth * filters_ > 48 << 10 ? 256 : 48;
-    return round_up<int64_t>(ceil_div(count, ceil_div(count, fitting < least ? least : fitting)), 6);
+    const int64_t tile = words_ == DType::bf16 && tile_unit() ? TileUnit::side : tile_rows;
+    return round_up(ceil_div(count, ceil_div(count, fitting < least ? least : fitting)), tile);
   }
 
   const kind::Convolve& conv_;

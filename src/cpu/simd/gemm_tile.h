@@ -97,7 +97,8 @@ auto tile_function(int64_t rows, int64_t vectors) {
 
 /// The end of a tile whose sums have been made in memory, `stride` apart.
 template <class S>
-void finish_tile(const Tile<S>& t, const S* sums, int64_t stride, int64_t rows, int64_t vectors) {
+void finish_tile(const Tile<S>& tile, const S* sums, int64_t stride, int64_t rows, int64_t vectors) {
+  const Tile<S> t = tile;  // a copy, which the stores below cannot change, stays in registers
   for (int64_t r = 0; r < rows; ++r) {
     for (int64_t v = 0; v < vectors; ++v) {
       Vec<S> result = Vec<S>::load(sums + r * stride + v * lanes<S>) * Vec<S>::all(t.scale);

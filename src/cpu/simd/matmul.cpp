@@ -48,7 +48,11 @@ class Rectangle {
     };
     // A tile takes few words from each row of a transposed A, so there it is enough that those rows are short.
     const bool has_short_rows = !Tiles::pairs && a.is_native() && a.depth_stride * sizeof(S) <= 512;
-    const bool packs_a = Tiles::step > 1 || (!a.is_words() && !is_near(a) && !has_short_rows);
+    // A tile unit reads whole tiles, and wants rows that are an odd number of cache lines apart, as packed ones are.
+    const bool is_like_packed = a.is_words() && p_.m % Tiles::height == 0 && words_ % Tiles::step == 0 &&
+                                a.line_stride * size_of(a.dtype) % 128 == 64 &&
+                                bit_cast<std::uintptr_t>(a.data) % 64 == 0;
+    const bool packs_a = Tiles::step > 1 ? !is_like_packed : !a.is_words() && !is_near(a) && !has_short_rows;
     const bool is_b_ready = p_.packed_b.data || (is_near(b) && b.line_stride == 1 && p_.n == width);
     const bool has_few_rows = !is_b_ready && Tiles::step == 1 && p_.m <= few_rows;
     const bool packs_b = !is_b_ready && !has_few_rows;
