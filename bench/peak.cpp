@@ -6,6 +6,8 @@
 #include <chrono>
 #include <thread>
 
+#include "src/cpu/tile_unit.h"
+
 namespace {
 
 constexpr long rounds = 20'000'000;
@@ -23,6 +25,19 @@ constexpr int chains = 12;  // independent sums, enough to hide the instruction'
                  : "cc", "xmm0", "xmm1", "xmm2", "xmm3", "xmm4", "xmm5", "xmm6", "xmm7", "xmm8", "xmm9", "xmm10",   \
                    "xmm11", "xmm12", "xmm13", "xmm14", "xmm15");                                                    \
   }
+
+// One of AMX's instructions takes as long as 32 of the others, so this loop is that much shorter.
+constexpr int tile_flops = 2 * 16 * 16 * 32, tile_slowness = 32;
+void loop_on_tiles() {
+  const auto* unit = mantissa::detail::cpu::tile_unit();
+  long left = rounds / tile_slowness;
+  unit->acquire();
+  asm volatile("1:\n.irp i,0,1,2,3,4,5,0,1,2,3,4,5\ntdpbf16ps %%tmm6, %%tmm7, %%tmm\\i\n.endr\ndec %0\njnz 1b"
+               : "+r"(left)
+               :
+               : "cc");
+  unit->release();
+}
 #endif
 
 struct Loop {
@@ -33,8 +48,9 @@ struct Loop {
 Loop loop_for([[maybe_unused]] const std::string& precision) {
 #ifdef __x86_64__
   const std::string isa = mantissa::cpu_isa();
-  if (isa == "avx512bf16" && precision == "bf16") return {LOOP("vdpbf16ps", "zmm"), 64};
-  if (isa.starts_with("avx512")) {
+  if (precision == "bf16" && mantissa::detail::cpu::tile_unit()) return {loop_on_tiles, tile_flops / tile_slowness};
+  if (precision == "bf16" && (isa == "avx512bf16" || isa == "amx")) return {LOOP("vdpbf16ps", "zmm"), 64};
+  if (isa.starts_with("avx512") || isa == "amx") {
     return precision == "fp64" ? Loop{LOOP("vfmadd231pd", "zmm"), 16} : Loop{LOOP("vfmadd231ps", "zmm"), 32};
   }
   if (isa == "avx2")
