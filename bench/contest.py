@@ -46,8 +46,9 @@ class Contestant:
         except BrokenPipeError:
             line = b""
         if not line:
+            status = self.process.wait()
             self.errors.seek(0)
-            raise RuntimeError(self.errors.read().decode(errors="replace").strip())
+            raise RuntimeError(self.errors.read().decode(errors="replace").strip() or f"it ended with status {status}")
         self.process.send_signal(signal.SIGSTOP)  # or its idle threads would spin through the next one's turn
         self.latest = json.loads(line)
         self.ms = min(self.ms, self.latest["ms"])
