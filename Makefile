@@ -6,7 +6,7 @@
 # make lint       formatting, clang-tidy and the structural checks
 # docs/building.md has the other targets and the variables. This file builds the library, and mk/ does the rest.
 
-VERSION := 0.1.0
+VERSION := 0.2.0
 BUILD ?= build
 DEPS ?= build/deps
 OPT ?= -O2
