@@ -6,6 +6,7 @@
 
 #ifdef _OPENMP
 #include <omp.h>
+#include <sched.h>
 #endif
 
 #include "../tensor/float_mode.h"
@@ -40,12 +41,25 @@ namespace detail::cpu {
 
 constexpr std::int64_t work_per_thread = 16384;  // a few microseconds, which is what waking a thread costs
 
+#ifdef _OPENMP
+/// The cores that this thread may run on now. LLVM's OpenMP counts them only once, so the system is asked, unless
+/// OpenMP itself has bound the thread to one of them.
+static int cores_in_affinity() {
+#ifdef __linux__
+  cpu_set_t allowed;
+  if (omp_get_proc_bind() == omp_proc_bind_false && sched_getaffinity(0, sizeof allowed, &allowed) == 0)
+    return CPU_COUNT(&allowed);
+#endif
+  return omp_get_num_procs();
+}
+#endif
+
 int default_threads() {
 #ifdef _OPENMP
   static const bool is_given = std::getenv("OMP_NUM_THREADS") != nullptr;
   static const int quota = cores_in_quota();
   // OpenMP's own default is from the start of the program, and the host may have narrowed its affinity since.
-  return is_given ? omp_get_max_threads() : std::min({omp_get_max_threads(), omp_get_num_procs(), quota});
+  return is_given ? omp_get_max_threads() : std::min({omp_get_max_threads(), cores_in_affinity(), quota});
 #else
   return 1;
 #endif
