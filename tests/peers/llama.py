@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from safetensors.torch import save_file
 from transformers import LlamaForCausalLM
 
@@ -53,7 +53,8 @@ def fine_tune(model, parameters, ids):
 
 def main(folder):
     torch.manual_seed(0)
-    source = snapshot_download(NAME, allow_patterns=["config.json", "model.safetensors", "tokenizer*"])
+    for name in ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"):
+        source = Path(hf_hub_download(NAME, name)).parent
     question, tokens, prompt, logits, adapter = (folder / name for name in ("q.txt", "t.npy", "p.npy", "l.npy", "a"))
     question.write_text("What is the capital of France, and what is it known for?")
     encode = [sys.executable, ROOT / "tools/tokens.py", "--tokenizer", source, "encode"]
