@@ -1,6 +1,7 @@
 #include "wording.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 
@@ -94,8 +95,9 @@ Table tensor_table(const amp::NumericsReport& report, std::size_t most) {
   std::vector<const amp::TensorSummary*> tensors;
   tensors.reserve(report.tensors.size());
   for (const amp::TensorSummary& tensor : report.tensors) tensors.push_back(&tensor);
-  std::ranges::stable_sort(tensors, std::greater(),
-                           [](const auto* t) { return std::pair(t->underflow + t->saturated, t->subnormal); });
+  std::ranges::stable_sort(tensors, std::greater(), [](const auto* t) {
+    return std::array{t->underflow + t->saturated, t->subnormal};
+  });
   return table_of(
       {"tensor", "role", "format", "exponents", "underflow", "subnormal", "saturated"}, 3, tensors, most,
       [](const amp::TensorSummary* t) -> Cells {
