@@ -11,7 +11,10 @@ ISA_FLAGS_avx512 := $(ISA_FLAGS_avx2) -mavx512f -mavx512dq -mavx512bw -mavx512vl
 OPENMP ?= $(shell printf '\043include <omp.h>\nint main() { return omp_get_max_threads(); }' | \
   $(CXX) -fopenmp -x c++ - -o /dev/null 2>/dev/null && echo 1)
 THREAD_FLAGS := -pthread $(if $(filter 1,$(OPENMP)),-fopenmp)
+IS_CLANG := $(findstring clang,$(shell $(CXX) --version))
+# A sanitizer keeps loops from being vectorised, and clang would warn of each.
 SANITIZE_FLAGS := $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all -fno-omit-frame-pointer) \
+  $(if $(and $(SANITIZE),$(IS_CLANG)),-Wno-pass-failed) \
   $(if $(findstring address,$(SANITIZE))$(findstring thread,$(SANITIZE)),-DMANTISSA_SANITIZED)
 
 # Without contraction, a * b + c rounds the same way wherever it is written. Kernels ask for FMA by name.
@@ -21,7 +24,7 @@ FLAGS := -std=c++20 -iquote . $(OPT) -fPIC -fno-semantic-interposition -fopenmp-
   $(ISAS:%=-DMANTISSA_WITH_%) $(CXXFLAGS) -fno-fast-math -ffp-contract=off
 LIBS := $(THREAD_FLAGS) $(SANITIZE_FLAGS) $(LDFLAGS)
 # GCC 12 warns about the deliberately undefined values in its own AVX-512 headers.
-AVX512_QUIET := $(if $(findstring clang,$(shell $(CXX) --version)),,-Wno-uninitialized -Wno-maybe-uninitialized)
+AVX512_QUIET := $(if $(IS_CLANG),,-Wno-uninitialized -Wno-maybe-uninitialized)
 simd_flags = $(ISA_FLAGS_$(1)) -DMANTISSA_SIMD=$(1) -DEigen=mantissa_eigen_$(1) -DNDEBUG \
   -isystem "$$(cat $(DEPS)/eigen.path)" -Wno-ignored-attributes $(if $(filter avx512,$(1)),$(AVX512_QUIET))
 LINALG_FLAGS = -DEigen=mantissa_eigen_linalg -DEIGEN_DONT_PARALLELIZE -DNDEBUG -isystem "$$(cat $(DEPS)/eigen.path)"
