@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "../tensor/kernels.h"
+#include "../tensor/shape_rules.h"
 
 namespace mantissa::detail {
 
@@ -25,13 +26,13 @@ std::uint64_t stored_bytes(const File& file, const std::string& what, const Stor
                            const std::vector<std::uint64_t>& sizes) {
   if (sizes.size() > Shape::max_rank)
     file.refuse(what, " has ", sizes.size(), " axes, and the limit is ", Shape::max_rank);
-  std::uint64_t extent = type.bytes;
+  std::uint64_t extent = 1;  // the limit is that of a tensor, so whatever was saved loads
   for (const std::uint64_t size : sizes) {
-    if (size > 0 && (__builtin_mul_overflow(extent, size, &extent) || extent >> 56 != 0)) {
+    if (size > 0 && (__builtin_mul_overflow(extent, size, &extent) || extent > most_elements)) {
       file.refuse(what, " has a shape that is too large for any file");
     }
   }
-  return std::ranges::count(sizes, 0) > 0 ? 0 : extent;
+  return std::ranges::count(sizes, 0) > 0 ? 0 : extent * type.bytes;
 }
 
 Array read_elements(const InputFile& file, const std::string& what, std::uint64_t offset, const StoredType& type,

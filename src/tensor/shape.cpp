@@ -21,13 +21,12 @@ std::ostream& operator<<(std::ostream& out, const Shape& shape) { return out << 
 namespace detail {
 
 std::int64_t checked_numel(const char* op, const Shape& shape) {
-  constexpr std::int64_t limit = std::int64_t{1} << 56;
   std::int64_t extent = 1;  // leaves out the zeros, so that the strides of an empty tensor cannot overflow either
   bool empty = false;
   for (const std::int64_t size : shape) {
     if (size < 0) fail(op, "the shape ", shape, " has a negative size");
     empty |= size == 0;
-    if (size > 0 && (__builtin_mul_overflow(extent, size, &extent) || extent > limit)) {
+    if (size > 0 && (__builtin_mul_overflow(extent, size, &extent) || extent > most_elements)) {
       fail(op, "the shape ", shape, " has too many elements");
     }
   }

@@ -15,6 +15,8 @@ inline std::int64_t product(const Shape& shape, std::size_t first, std::size_t l
   return count;
 }
 
+constexpr std::int64_t most_elements = std::int64_t{1} << 56;
+
 /// The number of elements, after checking that no size is negative and that their bytes can be addressed.
 std::int64_t checked_numel(const char* op, const Shape& shape);
 

@@ -64,6 +64,15 @@ TEST_CASE("files: every dtype and shape comes back, from any device and layout")
   CHECK(io::load(scratch.file).empty());
 }
 
+TEST_CASE("files: an empty tensor comes back however long its other axes are") {
+  const Scratch scratch;
+  const Shape shape{0, 1 << 28, 1 << 28};
+  io::save_npy(scratch.file, zeros(shape, DType::f64));
+  CHECK_EQ(io::load_npy(scratch.file).shape(), shape);
+  io::save(scratch.file, {{"none", zeros(shape, DType::f64)}});
+  CHECK_EQ(io::load(scratch.file).at("none").shape(), shape);
+}
+
 TEST_CASE("safetensors: as others write them") {
   const Scratch scratch;
   const StateDict loaded = io::load(scratch.with(safetensors(
