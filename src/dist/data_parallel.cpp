@@ -225,17 +225,18 @@ bool DataParallel::agree(Proposal& proposal, Program* program) {
   return true;
 }
 
-void DataParallel::update(const std::function<void()>& change) {
+void DataParallel::update(const std::function<void(const Confirm&)>& change) {
   const bool has_shards = std::ranges::any_of(now_.replica.shardings, is_sharded);
-  if (!has_shards) return change();
-  if (!now_.replica.is_whole) {  // a hook may have thrown on some rank, and then none may update its part
-    ranks_->meet(Greeting(step_op));
-    now_.owes_weights = true;
-    enter(Phase::exchanging);
-  }
+  if (!has_shards) return change({});
   {
     const Scoped updating(ranks_->are_updating, true);
-    change();
+    change([&] {
+      if (now_.replica.is_whole) return;
+      // The user's hook, schedule or optimizer may have thrown on some rank, and then none may update its part.
+      ranks_->meet(Greeting(step_op));
+      now_.owes_weights = true;
+      enter(Phase::exchanging);
+    });
   }
   if (!now_.exchange) now_.exchange = std::make_shared<Exchange>(*ranks_, now_.replica, *now_.agreed);
   now_.exchange->gather_weights();

@@ -20,7 +20,7 @@ class DataParallel final : public Replicas {
                 const amp::StepOptions& options, const std::function<void()>& evaluation) override;
   void backward(const Share& share, const Tensor& loss, const Store& store) override;
   Tensor average(const Share& share, Gradients& gradients) override;
-  void update(const std::function<void()>& change) override;
+  void update(const std::function<void(const Confirm&)>& change) override;
   std::function<bool(Program&)> end_recording() override;
 
   bool is_of(const Ranks& ranks) const { return ranks_.get() == &ranks; }

@@ -13,7 +13,8 @@ namespace mantissa {
 using namespace detail;
 using optim::Optimizer;
 
-void OptimizerAccess::step_if(std::span<Optimizer* const> optimizers, Tensor apply, const GradientFactors& factors) {
+void OptimizerAccess::step_if(std::span<Optimizer* const> optimizers, Tensor apply, const GradientFactors& factors,
+                              const std::function<void()>& confirm) {
   const Bookkeeping bookkeeping;
   std::vector<Tensor> schedules;
   for (Optimizer* optimizer : optimizers) schedules.push_back(optimizer->prepare());
@@ -31,6 +32,7 @@ void OptimizerAccess::step_if(std::span<Optimizer* const> optimizers, Tensor app
       optimizer.update();
     }
   }
+  if (confirm) confirm();
   for (const std::unique_ptr<Transaction>& transaction : transactions) transaction->commit();
   for (const FusedUpdate& update : updates) update.run();
   for (Optimizer* optimizer : optimizers) optimizer->count_step(apply);

@@ -198,8 +198,9 @@ namespace mantissa::detail {
 /// How amp drives an optimizer.
 struct OptimizerAccess {
   /// Steps all of them or none: none if `apply` is defined and false, or if one throws. Only fused optimizers
-  /// take factors.
-  static void step_if(std::span<optim::Optimizer* const> optimizers, Tensor apply, const GradientFactors& factors);
+  /// take factors. `confirm` runs at the last moment at which an exception leaves them as they were.
+  static void step_if(std::span<optim::Optimizer* const> optimizers, Tensor apply, const GradientFactors& factors,
+                      const std::function<void()>& confirm = {});
   static bool step_with(optim::ClosureOptimizer& optimizer, const std::function<Evaluation()>& evaluate) {
     return optimizer.step_with(evaluate);
   }

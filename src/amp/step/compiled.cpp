@@ -22,7 +22,6 @@ class StepProgram {
         options_(std::move(options)),
         replayer_(std::move(replayer)) {
     if (optimizers_.list_.empty() || std::ranges::count(optimizers_.list_, nullptr) > 0) fail(op, "got no optimizer");
-    is_whole_ = is_all_kernels(optimizers_.list_, options_);
   }
 
   amp::StepReport run(Arguments given, const Function& closure) {
@@ -56,6 +55,7 @@ class StepProgram {
       thread_state().observer->scales({}, scale->value(), scale->options().dynamic);
     }
     const Bookkeeping bookkeeping;
+    is_whole_ = is_all_kernels(optimizers_.list_, options_);
     if (is_whole_ && !precision_->replicas) return replay({arguments, closure, nullptr});
     if (is_whole_) {
       amp::StepReport report;
@@ -217,7 +217,7 @@ class StepProgram {
   amp::Optimizers optimizers_;
   amp::StepOptions options_;
   std::shared_ptr<Replayer> replayer_;
-  bool is_whole_ = false;
+  bool is_whole_ = false;       // of the current step
   Tensors room_for_arguments_;  // these two are kept, so that a replay allocates nothing
   std::vector<const TensorState*> leaves_;
 };

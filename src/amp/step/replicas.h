@@ -23,6 +23,7 @@ struct Share {
 class Replicas {
  public:
   using Store = std::function<void(const Keeper&, Tensor)>;
+  using Confirm = std::function<void()>;
   virtual ~Replicas() = default;
 
   /// Encloses a whole step. If it throws on one rank, all throw.
@@ -36,8 +37,9 @@ class Replicas {
   /// Replaces the figures, the gradients, the statistics and FP8's amaxes with those of the whole batch. The
   /// gradients are still to be multiplied by the factor that it returns, if that is defined.
   virtual Tensor average(const Share& share, Gradients& gradients) = 0;
-  /// Encloses the update, after which sharded optimizers gather their weights.
-  virtual void update(const std::function<void()>& change) = 0;
+  /// Encloses the update, after which sharded optimizers gather their weights. Just before it can no longer be undone,
+  /// `change` calls its argument, if that is not empty, which throws if another rank cannot go on.
+  virtual void update(const std::function<void(const Confirm&)>& change) = 0;
 
   /// Ends the recording of a step, and returns what is to run before each replay. If that says no, the step needs
   /// another program.

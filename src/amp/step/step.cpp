@@ -28,8 +28,8 @@ amp::StepReport Step::check_and_update(Gradients gradients) {
   if (!gradients.loss.defined()) return report(gradients, {});  // the closure has asked for a skip
   const Verdict verdict = check(gradients);
   clip(gradients);
-  const auto update = [&] { update_if(verdict.applies); };
-  precision_.replicas ? precision_.replicas->update(update) : update();
+  const auto update = [&](const Replicas::Confirm& confirm) { update_if(verdict.applies, confirm); };
+  precision_.replicas ? precision_.replicas->update(update) : update({});
   commit(verdict);
   return report(gradients, verdict);
 }
@@ -59,9 +59,9 @@ void Step::clip(const Gradients& gradients) {
 
 /// The skip. The update is launched either way, with `applies` as an operand, and its kernel does nothing if that is
 /// false.
-void Step::update_if(const Tensor& applies) {
+void Step::update_if(const Tensor& applies, const Replicas::Confirm& confirm) {
   try {
-    OptimizerAccess::step_if(optimizers_, applies, factors_);
+    OptimizerAccess::step_if(optimizers_, applies, factors_, confirm);
   } catch (...) {  // a schedule may throw, and the gradients that the user then reads must still be unscaled
     factors_.apply(step_op, parameters_);
     throw;

@@ -29,7 +29,7 @@ class Step {
   amp::StepReport check_and_update(Gradients gradients);
   Verdict check(Gradients& gradients) const;
   void clip(const Gradients& gradients);
-  void update_if(const Tensor& applies);
+  void update_if(const Tensor& applies, const Replicas::Confirm& confirm);
   void commit(const Verdict& verdict);
   static amp::StepReport report(const Gradients& gradients, const Verdict& verdict);
 

@@ -104,6 +104,53 @@ void keep_masters(const Run& run) {
   expect(is_at(1 - 5e-4), "a load replaces the masters");
 }
 
+/// The user's code can run in three places between the exchange and the update. Wherever it throws on one rank, no rank
+/// updates its part, and the run goes on as if that step had not been tried.
+void update_all_or_nothing(const Run& run, const std::string& place, bool is_compiled) {
+  struct Descent : optim::Optimizer {
+    Descent(const Tensor& w, std::function<void()> after) : Optimizer({w}, 0.1), after_update(std::move(after)) {}
+    void update() override {
+      parameters()[0] -= current_lr() * parameters()[0].grad();
+      after_update();
+    }
+    std::function<void()> after_update;
+  };
+  auto weights_after = [&](const std::vector<bool>& failures) {
+    bool fails = false;
+    auto reach = [&](const std::string& here) { expect(!(fails && here == place && run.is_odd()), "bad " + here); };
+    manual_seed(0);
+    nn::Linear model(35, 3);
+    model.to(run.device);
+    optim::Adam adam({model.parameters()[0]});
+    Descent descent(model.parameters()[1], [&] { reach("optimizer"); });
+    const amp::Optimizers optimizers = place == "optimizer" ? amp::Optimizers{adam, descent} : amp::Optimizers(adam);
+    amp::Precision precision("bf16-true");
+    precision.setup(model);
+    run.world.join(precision, model);
+    run.world.shard_optimizer(adam);
+    auto loss = [&] { return mean(square(model(full({1, 35}, run.world.rank() + 1, {}, run.device)))); };
+    amp::StepOptions options;
+    if (place == "hook") options.on_gradients = [&] { reach("hook"); };
+    auto compiled = precision.compile(optimizers, loss, options);
+    auto step = [&] { is_compiled ? compiled() : precision.step(optimizers, loss, options); };
+    step();
+    if (place == "schedule") {  // it comes when a program has been recorded without it
+      adam.set_schedule([&](const Tensor& steps) {
+        reach("schedule");
+        return 1 / (steps + 1);
+      });
+    }
+    for (const bool failure : failures) {
+      fails = failure;
+      fails ? expect_error("bad " + place, step) : step();
+    }
+    const StateDict weights = precision.export_weights(model);
+    return concat({flatten(weights.at("weight")), weights.at("bias")});
+  };
+  const Tensor undisturbed = weights_after({false, false});
+  expect(are_equal(weights_after({true, false, true, false}), undisturbed), "a bad " + place + " leaves no trace");
+}
+
 void refuse_misuse(const Run& run) {
   Training training(run, "fp32");
   training.sharded();
@@ -120,12 +167,7 @@ void refuse_misuse(const Run& run) {
   optim::LBFGS lbfgs(training.model.parameters());
   expect_error("only SGD, Adam and AdamW", [&] { run.world.shard_optimizer(lbfgs); });
 
-  const Tensor before = training.state();
   const StateDict older = training.adam.state_dict();
-  auto loss = [&] { return mean(training.model(ones({1, 35}, {}, run.device))); };
-  auto hook = [&] { expect(!run.is_odd(), "bad hook"); };
-  expect_error("bad hook", [&] { training.precision.step(training.adam, loss, {.on_gradients = hook}); });
-  expect(are_equal(training.state(), before), "a hook that throws on one rank stops the update on all");
   training.train(1);
   expect(!training.model.parameters()[0].grad().defined(), "no half-summed gradient is left");
   if (run.is_odd()) training.adam.load_state_dict(older);
@@ -140,6 +182,8 @@ void refuse_misuse(const Run& run) {
                    resume_to_the_bit(run, "bf16-true", amp::WeightUpdate::stochastic, optim::Moments::block8);
                    hold_a_share(run);
                    keep_masters(run);
+                   for (const char* place : {"hook", "schedule", "optimizer"})
+                     for (const bool is_compiled : {false, true}) update_all_or_nothing(run, place, is_compiled);
                    refuse_misuse(run);
                  }) &&
     add_scenario("save",
