@@ -207,7 +207,8 @@ struct OptimizerAccess {
   static std::uint64_t revision(const optim::Optimizer& optimizer) {
     return optimizer.revision_ + (optimizer.averaged_->is_swapped ? std::uint64_t{1} << 32 : 0);
   }
-  static const optim::Schedule& schedule(const optim::Optimizer& optimizer) { return optimizer.schedule_; }
+  static bool has_own_schedule(const optim::Optimizer* optimizer) { return is_users_own(optimizer->schedule_); }
+  static bool is_sharded(const optim::Optimizer* optimizer) { return optimizer->sharding_ != nullptr; }
   static const std::string& name(const optim::Optimizer& optimizer) { return optimizer.name_; }
   static const Tensor& steps(const optim::Optimizer& optimizer) { return optimizer.steps_; }
   static const Sharding* sharding(const optim::Optimizer& optimizer) { return optimizer.sharding_.get(); }

@@ -42,10 +42,9 @@ LossScale* Step::prepare() {
       fail(step_op, "a micro-batch's weight must be finite and not negative, but is ", weight);
     }
   }
-  auto is_sharded = [](const optim::Optimizer* optimizer) { return OptimizerAccess::sharding(*optimizer) != nullptr; };
   auto can_unscale = [&](optim::Optimizer* optimizer) {  // a sharded one would do only its part of whole gradients
-    return dynamic_cast<FusedOptimizer*>(optimizer) && !is_users_own(OptimizerAccess::schedule(*optimizer)) &&
-           is_sharded(optimizer) == is_sharded(optimizers_.front());
+    return dynamic_cast<FusedOptimizer*>(optimizer) && !OptimizerAccess::has_own_schedule(optimizer) &&
+           OptimizerAccess::is_sharded(optimizer) == OptimizerAccess::is_sharded(optimizers_.front());
   };
   update_unscales_ =
       std::ranges::all_of(optimizers_, can_unscale) && !options_.on_gradients && options_.clip_value <= 0;

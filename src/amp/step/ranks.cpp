@@ -8,12 +8,10 @@ namespace mantissa::detail {
 
 bool is_all_kernels(const std::vector<optim::Optimizer*>& optimizers, const amp::StepOptions& options) {
   auto is_fused = [](optim::Optimizer* optimizer) { return dynamic_cast<FusedOptimizer*>(optimizer) != nullptr; };
-  auto is_sharded = [](optim::Optimizer* optimizer) { return OptimizerAccess::sharding(*optimizer) != nullptr; };
-  auto has_own_schedule = [](optim::Optimizer* optimizer) {
-    return is_users_own(OptimizerAccess::schedule(*optimizer));
-  };
   // A schedule could be recorded, but before any rank updates its share, all must know that no schedule has thrown.
-  if (std::ranges::any_of(optimizers, is_sharded) && std::ranges::any_of(optimizers, has_own_schedule)) return false;
+  if (std::ranges::any_of(optimizers, OptimizerAccess::is_sharded) &&
+      std::ranges::any_of(optimizers, OptimizerAccess::has_own_schedule))
+    return false;
   return !options.on_gradients && std::ranges::all_of(optimizers, is_fused);
 }
 
